@@ -1,0 +1,1 @@
+"""varlen beside its peers and the hardware's limit. Run with `make bench`."""

@@ -1,0 +1,30 @@
+"""The standard workloads."""
+
+import json
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+
+GPT2 = "openai-community/gpt2"
+GSM8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "gsm8k" / "train.jsonl"
+
+
+def gsm8k_texts() -> list[str]:
+    """Question + newline + answer, from GSM8K (Cobbe et al., 2021; MIT licence)."""
+    if not GSM8K.exists():
+        print(f"skipped: this needs train.jsonl of openai/grade-school-math at {GSM8K}")
+        sys.exit(0)
+    with GSM8K.open(encoding="utf-8") as lines:
+        return [f"{row['question']}\n{row['answer']}" for row in map(json.loads, lines)]
+
+
+def long_tail_lengths(count: int, seed: int = 0) -> np.ndarray:
+    """Log-normal (μ 5.3, σ 1), clipped to 8–2,048."""
+    return np.random.default_rng(seed).lognormal(5.3, 1.0, count).clip(8, 2048).astype(np.int64)
+
+
+def code_files() -> list[Path]:
+    """The .py files of the installed packages: real text that does not repeat itself."""
+    return sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))

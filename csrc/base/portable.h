@@ -1,0 +1,23 @@
+// What code shared by the CPU and CUDA builds needs.
+#pragma once
+
+#ifdef __CUDACC__
+#define VARLEN_INLINE __host__ __device__ __forceinline__
+#else
+#define VARLEN_INLINE [[gnu::always_inline]] inline
+#endif
+
+namespace varlen {
+
+#ifdef VARLEN_WITH_CUDA
+inline constexpr bool kWithCuda = true;
+#else
+inline constexpr bool kWithCuda = false;
+#endif
+
+template <class Int>
+VARLEN_INLINE constexpr Int ceil_div(Int a, Int b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace varlen

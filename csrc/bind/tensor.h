@@ -1,0 +1,25 @@
+// Lets bound functions take a torch.Tensor as a TensorView, through DLPack's C exchange API.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "base/tensor.h"
+
+namespace varlen {
+
+// Throws unless `tensor` is a dense CPU or CUDA tensor.
+TensorView view_of(nanobind::handle tensor);
+
+// As view_of, but a failure is `false` and leaves no Python error set.
+bool try_view_of(nanobind::handle tensor, TensorView& view) noexcept;
+
+}  // namespace varlen
+
+template <>
+struct nanobind::detail::type_caster<varlen::TensorView> {
+  NB_TYPE_CASTER(varlen::TensorView, const_name("torch.Tensor"))
+
+  bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    return varlen::try_view_of(source, value);
+  }
+};

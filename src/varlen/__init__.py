@@ -1,0 +1,35 @@
+"""Train on sequences of different lengths: files, token store, batches, kernels, FSDP2."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from varlen.data.loader import Loader
+    from varlen.data.prepare import prepare
+    from varlen.data.store import Store
+    from varlen.model import patch
+
+__all__ = ["Loader", "Store", "patch", "prepare"]
+
+# Every part loads when first used, so that a program pays only for the parts it needs.
+_HOMES = {
+    "Loader": "varlen.data.loader",
+    "Store": "varlen.data.store",
+    "patch": "varlen.model",
+    "prepare": "varlen.data.prepare",
+}
+_PACKAGES = ("activation", "config", "data", "instances", "ragged", "train")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in _PACKAGES:
+        return importlib.import_module(f"varlen.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("varlen")
+    raise AttributeError(f"module 'varlen' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *_PACKAGES, "__version__"])

@@ -1,0 +1,45 @@
+"""The `varlen` command. Each module in `commands` holds the function of its own name."""
+
+import importlib
+import os
+import pkgutil
+import sys
+
+import typer
+
+from varlen.cli import commands
+
+__all__ = ["main"]
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Train on sequences of different lengths, with no padding.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(lambda: None)
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        app.command()(getattr(module, found.name))
+    return app
+
+
+def main(args: list[str] | None = None) -> None:
+    """Runs a command. A failure is one message; `VARLEN_TRACEBACK=1` shows where it came from."""
+    try:
+        build_app()(args, prog_name="varlen")
+    except Exception as error:
+        if os.environ.get("VARLEN_TRACEBACK") == "1":
+            raise
+        print(f"error: {_explain(error)}", file=sys.stderr)
+        sys.exit(1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, ValueError | OSError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (VARLEN_TRACEBACK=1 shows where)"

@@ -1,0 +1,1 @@
+"""Preparing, storing and loading tokens."""
