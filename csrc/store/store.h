@@ -1,0 +1,114 @@
+// Reads samples from a token store, or from a Megatron .bin/.idx pair, in place.
+//
+// A Store is immutable: any number of threads may read it at once, also after a fork. It holds no
+// memory for each sample. Damaged files give std::invalid_argument with the file's name, and
+// nothing is ever read out of bounds, whatever the files hold.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace varlen {
+
+class MappedFile;
+
+inline constexpr int64_t kNoLoss = -100;
+
+// Our shards hold u16 or i32; the rest occur in Megatron's files.
+enum class IdType : uint8_t { u8, i8, u16, i16, i32, i64 };
+
+// What the one label of each sample is, if there is one.
+enum class LabelType : uint8_t { none, integer, real };
+
+// What a sample's cuts switch on and off.
+enum class CutsMark : uint8_t { nothing, loss, second_text };
+
+// A view of one sample, valid while its Store lives. Ranges are [begin, end) within [0, length].
+struct Sample {
+  int64_t length = 0;  // Only a Megatron sample can be empty.
+  const std::byte* ids = nullptr;
+  IdType id_type = IdType::u16;
+  // Rising positions. Tokens are unmarked up to the first cut, marked up to the next, and so on.
+  std::span<const uint32_t> cuts;
+  CutsMark cuts_mark = CutsMark::nothing;
+  // If set, a label for each token, kNoLoss included. Otherwise a token is its own label.
+  const int32_t* given_labels = nullptr;
+  const MappedFile* file = nullptr;
+
+  // Each writes end - begin values. Labels are unshifted. The first two end with check().
+  void copy_ids(int64_t begin, int64_t end, int64_t* out) const;
+  void copy_labels(int64_t begin, int64_t end, int64_t* out) const;
+  void copy_token_types(int64_t begin, int64_t end, int64_t* out) const;
+
+  // Throws if the file has shrunk since it was opened, in which case reads gave zeros. Whoever
+  // reads through the pointers above calls this afterwards.
+  void check() const;
+
+  // Calls body(from, to) for each run of marked tokens within the range, in order.
+  template <class Body>
+  void for_marked_runs(int64_t begin, int64_t end, const Body& body) const {
+    for (size_t k = 0; k < cuts.size() && begin < end; k += 2) {
+      const int64_t from = std::max<int64_t>(begin, cuts[k]);
+      const int64_t to = k + 1 < cuts.size() ? std::min<int64_t>(end, cuts[k + 1]) : end;
+      if (from >= to) continue;
+      body(from, to);
+      begin = to;
+    }
+  }
+
+  // How many tokens in the range carry loss. It reads no ids.
+  int64_t count_loss(int64_t begin, int64_t end) const {
+    if (cuts_mark != CutsMark::loss) return std::max<int64_t>(end - begin, 0);
+    int64_t count = 0;
+    for_marked_runs(begin, end, [&](int64_t from, int64_t to) { count += to - from; });
+    return count;
+  }
+};
+
+struct LengthCount {
+  int64_t length;
+  int64_t samples;
+};
+
+class Store {
+ public:
+  Store() = default;
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+  virtual ~Store() = default;
+
+  virtual int64_t size() const = 0;
+  virtual int64_t num_tokens() const = 0;
+
+  // An index outside [0, size()) is std::out_of_range.
+  virtual int64_t length(int64_t index) const = 0;
+  virtual Sample sample(int64_t index) const = 0;
+
+  // Starts to load what length(index) and sample(index) read first. Call it some samples ahead.
+  virtual void prefetch(int64_t index) const = 0;
+
+  // Each length that occurs, rising. Our stores keep this; Megatron's index is scanned.
+  virtual std::vector<LengthCount> length_counts() const = 0;
+
+  // Whether samples are pairs of texts, which have token types.
+  virtual bool has_pairs() const { return false; }
+
+  // Each accessor needs its own label_type(). A class is an integer.
+  virtual LabelType label_type() const { return LabelType::none; }
+  virtual int64_t integer_label(int64_t index) const;
+  double real_label(int64_t index) const;
+};
+
+// `labels` is the file of one label a sample, and is not opened for LabelType::none.
+std::shared_ptr<Store> open_shards(const std::vector<std::string>& shards,
+                                   const std::string& labels = {},
+                                   LabelType label_type = LabelType::none);
+
+std::shared_ptr<Store> open_megatron(const std::string& index, const std::string& data);
+
+}  // namespace varlen
