@@ -1,0 +1,115 @@
+"""manifest.json, which makes a folder a store. docs/store-format.md describes it."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal, TypedDict, cast
+
+NAME = "manifest.json"
+FORMAT = "varlen-store"
+VERSION = 1
+
+# A name holds part of its file's checksum, so a new store's files never overwrite an old one's.
+OWN_FILE = re.compile(r"(shard-\d+|labels|tokenizer|skipped)-[0-9a-f]{12}\.(bin|json\.bz2|txt)")
+
+Kind = Literal["text", "completion", "chat", "tokens", "label", "pair"]
+LabelType = Literal["integer", "float", "class"]
+
+
+class File(TypedDict):
+    name: str
+    bytes: int
+    sha256: str
+
+
+class Labels(TypedDict):
+    file: File
+    type: LabelType
+    count: int
+    classes: list[str] | None
+
+
+class TokenizerFacts(TypedDict):
+    fingerprint: str
+    vocab_size: int
+    pad_token_id: int | None
+    eos_token_id: int | None
+    mask_token_id: int | None
+    special_token_ids: list[int]
+
+
+class StoredTokenizer(TokenizerFacts):
+    name: str
+    file: File
+
+
+class Source(TypedDict):
+    """Hashes of what the store was made from, by which a rerun knows that it has nothing to do."""
+
+    options: str
+    contents: str | None
+    stamp: str | None
+
+
+class Manifest(TypedDict):
+    kind: Kind
+    fingerprint: str
+    samples: int
+    tokens: int
+    loss_tokens: int
+    longest: int
+    vocab_size: int
+    shards: list[File]
+    labels: Labels | None
+    tokenizer: StoredTokenizer | None
+    skipped: File | None
+    rows: dict[str, int]
+    source: Source
+
+
+def hash_of(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def files_of(manifest: Manifest) -> list[File]:
+    parts = [part["file"] for part in (manifest["labels"], manifest["tokenizer"]) if part]
+    return [*manifest["shards"], *parts, *filter(None, [manifest["skipped"]])]
+
+
+def dump(manifest: Manifest) -> bytes:
+    body = {"format": FORMAT, "version": VERSION, **manifest}
+    return json.dumps(body | {"checksum": hash_of(body)}, indent=1).encode() + b"\n"
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    try:
+        body: Any = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: it is not valid JSON ({error})") from None
+    if not isinstance(body, dict) or body.get("format") != FORMAT:
+        raise ValueError(f"{folder} is not a store: its {NAME} is not varlen's")
+    version = body.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"{folder} has store format version {version}, and this varlen reads up to version "
+            f"{VERSION}: it was written by a newer varlen, so upgrade"
+        )
+    if body.pop("checksum", None) != hash_of(body):
+        raise ValueError(f"{path} is damaged: it does not match its own checksum")
+    manifest = cast(Manifest, body)
+    try:
+        valid = Manifest.__required_keys__ <= body.keys() and all(
+            OWN_FILE.fullmatch(file["name"]) for file in files_of(manifest)
+        )
+    except (KeyError, TypeError):
+        valid = False
+    if not valid:
+        raise ValueError(f"{path} is damaged: it lacks a key, or names a file outside the store")
+    return manifest
