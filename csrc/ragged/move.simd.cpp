@@ -1,0 +1,195 @@
+#include "ragged/move.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/parallel.h"
+
+namespace varlen::ragged {
+namespace {
+
+constexpr int64_t kVectorBytes = kCpuLevel == CpuLevel::avx512 ? 64
+                                 : kCpuLevel == CpuLevel::avx2 ? 32
+                                                               : 16;
+using Bytes [[gnu::vector_size(kVectorBytes)]] = char;
+
+constexpr int64_t kGrainBytes = 64 << 10;
+
+// Where narrow rows change between time-major and batch-major, they move in tiles, so that a cache
+// line of the source is used up while it is at hand.
+constexpr int64_t kNarrowBytes = 32;
+constexpr int64_t kTileGroups = 16;
+constexpr int64_t kTileRows = 128;
+
+VARLEN_INLINE void copy_vector(char* to, const char* from) {
+  Bytes bytes;
+  std::memcpy(&bytes, from, sizeof bytes);
+  std::memcpy(to, &bytes, sizeof bytes);
+}
+
+// Fewer than 2 * kPiece bytes, as two pieces that may overlap.
+template <int64_t kPiece>
+VARLEN_INLINE void copy_short(char* to, const char* from, int64_t bytes) {
+  if (bytes >= kPiece) {
+    std::memcpy(to, from, kPiece);
+    std::memcpy(to + bytes - kPiece, from + bytes - kPiece, kPiece);
+  } else if constexpr (kPiece > 1) {
+    copy_short<kPiece / 2>(to, from, bytes);
+  }
+}
+
+VARLEN_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
+  if (bytes < kVectorBytes) return copy_short<kVectorBytes / 2>(to, from, bytes);
+  const int64_t last = bytes - kVectorBytes;
+#pragma GCC unroll 2
+  for (int64_t at = 0; at < last; at += kVectorBytes) copy_vector(to + at, from + at);
+  copy_vector(to + last, from + last);
+}
+
+// kRowBytes is the size of a row, or 0 for any.
+template <int64_t kRowBytes>
+class Mover {
+ public:
+  explicit Mover(const RowMap& map) : map_(map) {
+    for (int64_t at = 0; at < kVectorBytes; at += sizeof map.fill) {
+      std::memcpy(fill_ + at, map.fill, sizeof map.fill);
+    }
+  }
+
+  void move(int64_t begin, int64_t end) const {
+    const int64_t first_group = map_.group_of(begin, 0, map_.groups - 1);
+    const int64_t end_group = map_.group_of(end - 1, first_group, map_.groups - 1) + 1;
+    const bool strided =
+        map_.time_major || map_.steps != RowMap::kAbsent || map_.token_stride > kNarrowBytes;
+    const int64_t tile_rows = strided && row_bytes() <= kNarrowBytes ? kTileRows : map_.rows;
+    for (int64_t tile = first_group; tile < end_group; tile += kTileGroups) {
+      const int64_t tile_end = std::min(tile + kTileGroups, end_group);
+      bool more = true;
+      for (int64_t place = 0; more; place += tile_rows) {
+        more = false;
+        for (int64_t group = tile; group < tile_end; ++group) {
+          const int64_t start = map_.first_row_of(group);
+          const int64_t size = std::min(map_.first_row_of(group + 1), end) - start;
+          const int64_t low = std::max(place, begin - start);
+          const int64_t high = std::min(place + tile_rows, size);
+          if (low < high) move_group(map_.target + start * row_bytes(), group, low, high);
+          more |= high < size;
+        }
+      }
+    }
+  }
+
+ private:
+  int64_t row_bytes() const { return kRowBytes != 0 ? kRowBytes : map_.row_bytes; }
+
+  VARLEN_INLINE static void copy_row(char* to, const char* from, int64_t bytes) {
+    if constexpr (kRowBytes != 0) {
+      std::memcpy(to, from, kRowBytes);
+    } else {
+      copy_bytes(to, from, bytes);
+    }
+  }
+
+  // Any multiple of an element's size is a right place for the pattern to begin.
+  VARLEN_INLINE void fill(char* to, int64_t bytes) const {
+    if (bytes < kVectorBytes) return copy_short<kVectorBytes / 2>(to, fill_, bytes);
+    Bytes pattern;
+    std::memcpy(&pattern, fill_, sizeof pattern);
+    const int64_t last = bytes - kVectorBytes;
+#pragma GCC unroll 2
+    for (int64_t at = 0; at < last; at += kVectorBytes) {
+      std::memcpy(to + at, &pattern, sizeof pattern);
+    }
+    std::memcpy(to + last, &pattern, sizeof pattern);
+  }
+
+  // Places [low, high) of the group whose first row is at `to`.
+  VARLEN_INLINE void move_group(char* to, int64_t group, int64_t low, int64_t high) const {
+    if (map_.time_major || map_.spacing != 1) return move_each(to, group, low, high);
+    const int64_t bytes = row_bytes();
+    const int64_t lead = map_.at(map_.lead, group);
+    const int64_t count = map_.count == RowMap::kAbsent ? high : map_.at(map_.count, group);
+    const int64_t copy_low = std::clamp(lead, low, high);
+    const int64_t copy_high = std::clamp(lead + count, low, high);
+    if (low < copy_low) fill(to + low * bytes, (copy_low - low) * bytes);
+    if (copy_low < copy_high) {
+      const char* from = map_.sequence_address(group);
+      const int64_t token = map_.at(map_.first, group) + (copy_low - lead) * map_.step;
+      const int64_t rows = copy_high - copy_low;
+      const int64_t unwrapped = map_.wraps ? std::clamp<int64_t>(count - token, 0, rows) : rows;
+      copy_run(to + copy_low * bytes, from, token, unwrapped);
+      if (unwrapped < rows) {
+        copy_run(to + (copy_low + unwrapped) * bytes, from, token + unwrapped - count,
+                 rows - unwrapped);
+      }
+    }
+    if (copy_high < high) fill(to + copy_high * bytes, (high - copy_high) * bytes);
+  }
+
+  void copy_run(char* __restrict to, const char* from, int64_t token, int64_t rows) const {
+    const int64_t bytes = row_bytes();
+    const int64_t step = map_.step;
+    const int64_t stride = map_.token_stride;
+    if (map_.steps != RowMap::kAbsent) {
+      const int64_t* steps = map_.table + map_.steps;
+      for (int64_t u = 0; u < rows; ++u) {
+        copy_row(to + u * bytes, from + steps[token + u * step] * stride, bytes);
+      }
+      return;
+    }
+    from += token * stride;
+    const int64_t jump = rows > 1 ? step * stride : bytes;
+    if (jump == bytes) return copy_bytes(to, from, rows * bytes);
+    // With a constant jump the compiler moves narrow rows a vector at a time.
+    const auto copy_by = [&](int64_t by) __attribute__((always_inline)) {
+      for (int64_t u = 0; u < rows; ++u) copy_row(to + u * bytes, from + u * by, bytes);
+    };
+    if (kRowBytes != 0 && jump == 0) return copy_by(0);
+    if (kRowBytes != 0 && jump == -kRowBytes) return copy_by(-kRowBytes);
+    copy_by(jump);
+  }
+
+  void move_each(char* __restrict to, int64_t group, int64_t low, int64_t high) const {
+    const int64_t bytes = row_bytes();
+    for (int64_t place = low; place < high; ++place) {
+      const char* from =
+          map_.time_major ? map_.source_of(place, group) : map_.source_of(group, place);
+      if constexpr (kRowBytes != 0) {
+        copy_row(to + place * bytes, from != nullptr ? from : fill_, bytes);
+      } else if (from != nullptr) {
+        copy_row(to + place * bytes, from, bytes);
+      } else {
+        fill(to + place * bytes, bytes);
+      }
+    }
+  }
+
+  RowMap map_;
+  char fill_[kVectorBytes];
+};
+
+template <int64_t kRowBytes>
+void move_all(const RowMap& map) {
+  parallel_for(map.rows, ceil_div(kGrainBytes, map.row_bytes),
+               [&](int64_t begin, int64_t end) { Mover<kRowBytes>(map).move(begin, end); });
+}
+
+}  // namespace
+
+template <>
+void move_rows_cpu<kCpuLevel>(const RowMap& map) {
+  switch (map.row_bytes) {
+    case 1:
+      return move_all<1>(map);
+    case 2:
+      return move_all<2>(map);
+    case 4:
+      return move_all<4>(map);
+    case 8:
+      return move_all<8>(map);
+    default:
+      return move_all<0>(map);
+  }
+}
+
+}  // namespace varlen::ragged

@@ -1,0 +1,190 @@
+"""The row-moving op. Every conversion and selection is a route for it; see csrc/ragged/route.h."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from varlen import _core
+from varlen._dispatch import define_op
+from varlen.ragged._lengths import from_numbers, new_integers, unknown_size
+
+Fill: TypeAlias = bool | int | float | complex
+Side: TypeAlias = Literal["right", "left"]
+Device: TypeAlias = torch.device | str | int | None
+# The whole's layout, the part's, whether it is the adjoint, a slice, and the digits of a shift.
+Route: TypeAlias = Sequence[int]
+
+CATTED, PACKED, TIME_MAJOR, BATCH_MAJOR, TIME_MAJOR_LEFT, BATCH_MAJOR_LEFT = range(6)
+
+_END = 2**63 - 1
+_EVERYTHING = (0, _END, 1)
+
+
+def padded_layout(batch_first: bool, padding_side: str, caller: str) -> int:
+    if padding_side == "right":
+        return BATCH_MAJOR if batch_first else TIME_MAJOR
+    if padding_side == "left":
+        return BATCH_MAJOR_LEFT if batch_first else TIME_MAJOR_LEFT
+    raise ValueError(f'{caller}: padding_side must be "right" or "left", got {padding_side!r}')
+
+
+def converting(source: int, target: int) -> Route:
+    return source, target, 0, 0, _END, 1
+
+
+def slicing(source: int, target: int, start: int | None, stop: int | None, step: int) -> Route:
+    step = _clamped(step)
+    start = (0 if step > 0 else _END) if start is None else _clamped(start)
+    stop = (_END if step > 0 else -_END) if stop is None else _clamped(stop)
+    return source, target, 0, start, stop, step
+
+
+def rolling(layout: int, shifts: int) -> Route:
+    shifts = _integer(shifts)
+    digits: list[int] = []
+    while not -_END <= shifts <= _END:
+        shifts, digit = divmod(shifts, 2**32)
+        digits.insert(0, digit)
+    return *converting(layout, layout), shifts, *digits
+
+
+def adjoint(route: Route) -> Route:
+    return route[0], route[1], 1 - route[2], *route[3:]
+
+
+def _integer(value: int) -> int:
+    return value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+
+
+def _clamped(value: int) -> int:
+    value = _integer(value)
+    return value if -_END <= value <= _END else _END if value > 0 else -_END
+
+
+def _ends(route: Route) -> tuple[int, int]:
+    """The layouts of the source and of the target."""
+    return (route[1], route[0]) if route[2] else (route[0], route[1])
+
+
+def _token_dim(layout: int) -> int:
+    return 1 if layout in (BATCH_MAJOR, BATCH_MAJOR_LEFT) else 0
+
+
+def _element(fill: Fill, source: Tensor, caller: str) -> Tensor:
+    try:
+        return torch.full((), fill, dtype=source.dtype, device="cpu")
+    except (RuntimeError, OverflowError) as error:
+        raise ValueError(f"{caller}: padding_value {fill} does not fit {source.dtype}") from error
+
+
+def _run(
+    source: Any,
+    sizes: Tensor | None,
+    ranks: Tensor | None,
+    chosen: Tensor | None,
+    route: Route,
+    extent: int | None,
+    fill: Fill,
+    caller: str,
+) -> Any:
+    element = None
+    if type(fill) is not int or fill:
+        element = _element(fill, source[0] if type(source) is list else source, caller)
+    if chosen is not None and route[2] and sizes is not None and _repeats(chosen, sizes):
+        # Gradients must add up, which moving rows cannot do.
+        rows = _core.ragged_measure(sizes, extent, caller)[0]
+        numbers = torch.arange(rows, device=source.device)
+        taken = _core.ragged_move(numbers, sizes, None, chosen, adjoint(route), None, None, caller)
+        return source.new_zeros(rows, *source.shape[1:]).index_add_(0, taken, source)
+    return _core.ragged_move(source, sizes, ranks, chosen, route, extent, element, caller)
+
+
+def _repeats(chosen: Tensor, sizes: Tensor) -> bool:
+    return len(chosen) > 1 and len(sizes) > 0 and bool((chosen % len(sizes)).bincount().max() > 1)
+
+
+def _fake_pieces(
+    pieces: list[Tensor],
+    sizes: Tensor | None,
+    ranks: Tensor | None,
+    chosen: Tensor | None,
+    route: Route,
+    extent: int | None,
+    *_: Any,
+) -> Tensor:
+    source, target = _ends(route)
+    if extent is None:
+        rows = [piece.shape[0] for piece in pieces]
+        everything = chosen is None and tuple(route[3:6]) == _EVERYTHING
+        if target >= TIME_MAJOR and sizes is None:
+            extent = functools.reduce(torch.sym_max, rows)
+        elif everything and max(source, target) <= PACKED:
+            extent = sum(rows)
+        else:
+            extent = unknown_size()
+    leading = [extent]
+    if target >= TIME_MAJOR:
+        counted = sizes if chosen is None or route[2] else chosen
+        leading.insert(1 - _token_dim(target), len(pieces) if counted is None else counted.shape[0])
+    return pieces[0].new_empty(*leading, *pieces[0].shape[1 if source <= PACKED else 2 :])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    source, sizes, ranks, chosen, ctx.route, _, _, ctx.caller = inputs
+    ctx.save_for_backward(sizes, ranks, chosen)
+    if isinstance(source, Tensor):
+        ctx.extent = source.shape[_token_dim(_ends(ctx.route)[0])]
+    else:
+        ctx.piece_rows = [piece.shape[0] for piece in source]
+        ctx.extent = sum(ctx.piece_rows)
+
+
+def _lead_back(ctx: Any, grad: Tensor) -> Tensor:
+    sizes, ranks, chosen = ctx.saved_tensors
+    if sizes is None:
+        sizes = from_numbers(ctx.piece_rows)
+    return move(grad, sizes, ranks, chosen, adjoint(ctx.route), ctx.extent, 0, ctx.caller)
+
+
+_REST = "Tensor? ranks, Tensor? chosen, SymInt[] route, SymInt? extent, Scalar fill, str caller"
+
+# `extent` is the target's padded length or row count, and None leaves that to the lengths.
+move = define_op(
+    "ragged_move",
+    f"(Tensor data, Tensor sizes, {_REST}) -> Tensor",
+    _run,
+    fake=lambda data, *rest: _fake_pieces([data], *rest),
+    save=_save,
+    backward=lambda ctx, grad: (_lead_back(ctx, grad), *[None] * 7),
+)
+
+# The same from a catted batch in pieces. Without `sizes`, each piece is one sequence.
+move_pieces = define_op(
+    "ragged_move_pieces",
+    f"(Tensor[] pieces, Tensor? sizes, {_REST}) -> Tensor",
+    _run,
+    fake=_fake_pieces,
+    save=_save,
+    backward=lambda ctx, grad: (
+        list(_lead_back(ctx, grad).split_with_sizes(ctx.piece_rows)),
+        *[None] * 7,
+    ),
+)
+
+slice_sizes = define_op(
+    "ragged_slice_sizes",
+    "(Tensor sizes, SymInt[] route) -> Tensor",
+    lambda sizes, route: _core.ragged_slice_sizes(sizes, route),
+    fake=lambda sizes, route: new_integers(sizes.shape[0]),
+)
+
+
+def delivered(tensor: Tensor, device: Device) -> Tensor:
+    """A new result on the device that the user asked for. Only the way to the CPU has to wait."""
+    if device is None:
+        return tensor
+    return tensor.to(device, non_blocking=torch.device(device).type == "cuda")

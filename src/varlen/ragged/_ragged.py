@@ -1,0 +1,290 @@
+"""The catted layout, as a class."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from varlen import _core
+from varlen.ragged import _bridges
+from varlen.ragged._lengths import Integers, Lengths, longer_than, on_host, rows_of
+from varlen.ragged._move import (
+    CATTED,
+    Fill,
+    Route,
+    Side,
+    adjoint,
+    converting,
+    move,
+    move_pieces,
+    padded_layout,
+    rolling,
+    slice_sizes,
+    slicing,
+)
+
+_WITHIN = converting(CATTED, CATTED)
+
+
+class Ragged:
+    """Sequences laid end to end: `data` is `[T, *]`, and `token_sizes` the `B` lengths.
+
+    The lengths are kept on the host, so no op waits for the GPU. Like the pair that it stands for,
+    it unpacks and indexes as `data, token_sizes`. A reduction gives `[B, *]`.
+
+    >>> Ragged(torch.tensor([1.0, 2.0, 3.0]), [2, 0, 1]).sum()
+    tensor([3., 0., 3.])
+    """
+
+    def __init__(self, data: Tensor, token_sizes: Integers | Lengths) -> None:
+        if not isinstance(token_sizes, Lengths):
+            rows = rows_of(data, "Ragged")
+            host = on_host(token_sizes, "Ragged")
+            # In a compiled graph the check is left to the ops, which all make it again.
+            longest = None if is_compiling() else _core.ragged_measure(host, rows, "Ragged")[1]
+            token_sizes = Lengths(host, longest)
+        self._data = data
+        self._lengths = token_sizes
+
+    @property
+    def data(self) -> Tensor:
+        """All tokens, `[T, *]`."""
+        return self._data
+
+    @property
+    def token_sizes(self) -> Tensor:
+        """The lengths, int64 `[B]`, on the data's device."""
+        return self._lengths.sizes(self._data)
+
+    @property
+    def host_sizes(self) -> Tensor:
+        """The lengths, int64 `[B]`, on the CPU."""
+        return self._lengths.host
+
+    @property
+    def offsets(self) -> Tensor:
+        """Where each sequence begins, then `T`: int64 `[B + 1]`, on the data's device."""
+        return self._lengths.offsets(self._data)
+
+    @property
+    def cu_seqlens(self) -> Tensor:
+        """The offsets as int32, as attention kernels take them."""
+        return self._lengths.cu_seqlens(self._data)
+
+    @property
+    def max_length(self) -> int:
+        """The longest length, or 0 if there are no sequences."""
+        return self._lengths.longest()
+
+    @property
+    def batch_size(self) -> int:
+        """`B`, the number of sequences."""
+        return self._lengths.host.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self._data, self.token_sizes))
+
+    def __getitem__(self, index: int) -> Tensor:
+        if index not in (0, 1, -1, -2):
+            raise IndexError("a Ragged indexes as (data, token_sizes); select() takes sequences")
+        return self.token_sizes if index % 2 else self._data
+
+    def __repr__(self) -> str:
+        return f"Ragged(data={self._data!r}, token_sizes={self._lengths.host!r})"
+
+    def __reduce__(self) -> tuple[type[Ragged], tuple[Tensor, Tensor]]:
+        return Ragged, (self._data, self._lengths.host)
+
+    def with_data(self, data: Tensor) -> Ragged:
+        """The same lengths over other tokens `[T, *]`: `batch.with_data(linear(batch.data))`."""
+        rows = rows_of(data, "with_data")
+        if rows != self._data.shape[0]:
+            raise ValueError(f"with_data: expected {self._data.shape[0]} rows, got {rows}")
+        same = data.device == self._data.device
+        return Ragged(data, self._lengths if same else Lengths(self._lengths.host))
+
+    def to(self, *args: Any, **kwargs: Any) -> Ragged:
+        """As `Tensor.to`, on the data: `batch.to("cuda", non_blocking=True)`."""
+        return self.with_data(self._data.to(*args, **kwargs))
+
+    def pin_memory(self) -> Ragged:
+        """With the data in pinned memory, as `DataLoader(pin_memory=True)` asks."""
+        return self.with_data(self._data.pin_memory())
+
+    def unbind(self) -> list[Tensor]:
+        """The sequences `[len_i, *]`, as views."""
+        return list(self._data.split_with_sizes(self._lengths.host.tolist()))
+
+    def reverse(self) -> Ragged:
+        """Flips each sequence."""
+        return self._rearranged(slicing(CATTED, CATTED, None, None, -1), "reverse")
+
+    def roll(self, shifts: int) -> Ragged:
+        """Rotates each sequence: `out[t] = in[(t - shifts) % len]`."""
+        return self._rearranged(rolling(CATTED, shifts), "roll")
+
+    def _rearranged(self, route: Route, caller: str) -> Ragged:
+        rows = self._data.shape[0]
+        data = move(self._data, self._lengths.host, None, None, route, rows, 0, caller)
+        return Ragged(data, self._lengths)
+
+    def head(self) -> Tensor:
+        """The first token of each sequence, `[B, *]`. None may be empty."""
+        return self._one_each(slicing(CATTED, CATTED, 0, 1, 1), "head")
+
+    def last(self) -> Tensor:
+        """The last token of each sequence, `[B, *]`. None may be empty."""
+        return self._one_each(slicing(CATTED, CATTED, -1, None, 1), "last")
+
+    def _one_each(self, route: Route, caller: str) -> Tensor:
+        sizes = longer_than(self._lengths.host, 0, None, f"{caller}: sequence")
+        return move(self._data, sizes, None, None, route, sizes.shape[0], 0, caller)
+
+    def slice(self, start: int | None = None, stop: int | None = None, step: int = 1) -> Ragged:
+        """`sequence[start:stop:step]` of each sequence, by the rules of Python's lists.
+
+        >>> Ragged(torch.arange(5), [3, 2]).slice(1).data
+        tensor([1, 2, 4])
+        """
+        sizes, route = self._lengths.host, slicing(CATTED, CATTED, start, stop, step)
+        data = move(self._data, sizes, None, None, route, None, 0, "slice")
+        return Ragged(data, Lengths(slice_sizes(sizes, route)))
+
+    def select(self, indices: Integers | builtins.slice) -> Ragged:
+        """Some of the sequences: by their numbers, which may repeat, by a slice or by `B` bools.
+
+        >>> Ragged(torch.arange(5), [3, 2]).select([1, 0]).data
+        tensor([3, 4, 0, 1, 2])
+        """
+        sizes = self._lengths.host
+        chosen = _bridges.read_choice(indices, sizes.shape[0], "select")
+        data = move(self._data, sizes, None, chosen, _WITHIN, None, 0, "select")
+        return Ragged(data, Lengths(sizes[chosen]))
+
+    def join(self, *others: Catted) -> Ragged:
+        """Appends to each sequence its counterpart in each other batch.
+
+        >>> Ragged(torch.tensor([1, 2]), [1, 1]).join((torch.tensor([7, 8, 9]), [2, 1])).data
+        tensor([1, 7, 8, 2, 9])
+        """
+        pieces, sizes = split_batches((self, *others), "join", "batch")
+        count = self.batch_size
+        for number, counted in enumerate(sizes):
+            if counted.shape[0] != count:
+                found = f"batch {number} has {counted.shape[0]} sequences"
+                raise ValueError(f"join: {found}, but batch 0 has {count}")
+        table = torch.stack(sizes)
+        turns = torch.arange(table.numel(), device="cpu").view(table.shape).T.flatten()
+        rows = builtins.sum(piece.shape[0] for piece in pieces)
+        data = move_pieces(pieces, table.flatten(), None, turns, _WITHIN, rows, 0, "join")
+        return Ragged(data, Lengths(table.sum(0)))
+
+    @classmethod
+    def from_padded(cls, padded: Tensor, mask: Tensor) -> Ragged:
+        """The tokens of `[B, L, *]` where the mask `[B, L]` is not 0.
+
+        The padding may be on either side, or anywhere. A mask on the GPU has to be waited for.
+
+        >>> Ragged.from_padded(torch.tensor([[0, 1], [2, 3]]), torch.tensor([[0, 1], [1, 1]])).data
+        tensor([1, 2, 3])
+        """
+        rows_of(padded, "from_padded")
+        sizes, runs, chosen = _bridges.read_mask(mask, "from_padded")
+        if padded.shape[:2] != mask.shape:
+            found = f"the mask is {list(mask.shape)}, but the tensor is {list(padded.shape)}"
+            raise ValueError(f"from_padded: {found}")
+        data = move(padded.flatten(0, 1), runs, None, chosen, _WITHIN, None, 0, "from_padded")
+        return cls(data, Lengths(sizes))
+
+    def to_padded(
+        self,
+        padding_value: Fill = 0,
+        *,
+        padding_side: Side = "right",
+        total_length: int | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """`[B, L, *]`, and its attention mask: bool `[B, L]`, True at the tokens.
+
+        >>> Ragged(torch.tensor([1, 2, 3]), [1, 2]).to_padded(padding_side="left")[1].tolist()
+        [[False, True], [True, True]]
+        """
+        data, sizes, caller = self._data, self._lengths.host, "to_padded"
+        route = converting(CATTED, padded_layout(True, padding_side, caller))
+        padded = move(data, sizes, None, None, route, total_length, padding_value, caller)
+        real = data.new_ones(1, dtype=torch.bool).expand(data.shape[0])
+        return padded, move(real, sizes, None, None, route, padded.shape[1], 0, caller)
+
+    def to_masked(self, mask: Tensor, padding_value: Fill = 0) -> Tensor:
+        """The inverse of `from_padded`: `[B, L, *]`, with the tokens where the mask is not 0.
+
+        >>> Ragged(torch.tensor([1, 2]), [2]).to_masked(torch.tensor([[1, 0, 1]]))
+        tensor([[1, 0, 2]])
+        """
+        sizes, runs, chosen = _bridges.read_mask(mask, "to_masked")
+        _bridges.require_same_sizes(sizes, self._lengths.host, "to_masked")
+        route, rows = adjoint(_WITHIN), mask.numel()
+        flat = move(self._data, runs, None, chosen, route, rows, padding_value, "to_masked")
+        return flat.view(*mask.shape, *flat.shape[1:])
+
+    @classmethod
+    def from_cu_seqlens(cls, data: Tensor, cu_seqlens: Integers) -> Ragged:
+        """From `[T, *]` and `B + 1` offsets that run from 0 to `T`. Shares the data.
+
+        >>> Ragged.from_cu_seqlens(torch.zeros(5), [0, 3, 5]).token_sizes
+        tensor([3, 2])
+        """
+        rows = rows_of(data, "from_cu_seqlens")
+        sizes = _bridges.read_offsets(cu_seqlens, rows, "from_cu_seqlens", "cu_seqlens")
+        return cls(data, Lengths(sizes))
+
+    @classmethod
+    def from_jagged(cls, tensor: Tensor) -> Ragged:
+        """From a nested tensor `[B, j, *]` of layout `torch.jagged`. Shares the data.
+
+        >>> Ragged.from_jagged(Ragged(torch.zeros(5), [3, 2]).to_jagged()).token_sizes
+        tensor([3, 2])
+        """
+        data, offsets = _bridges.read_jagged(tensor, "from_jagged")
+        lengths = Lengths(_bridges.read_offsets(offsets, data.shape[0], "from_jagged", "offsets"))
+        # torch takes two jagged tensors to have one shape only if they hold the same offsets.
+        if offsets.dtype is torch.int64 and offsets.is_contiguous():
+            lengths.adopt_offsets(offsets)
+        return cls(data, lengths)
+
+    def to_jagged(self) -> Tensor:
+        """A nested tensor `[B, j, *]` of layout `torch.jagged`. Shares the data."""
+        ends = {}
+        if not is_compiling() and self.batch_size:
+            ends = {"min_seqlen": int(self._lengths.host.min()), "max_seqlen": self.max_length}
+        return torch.nested.nested_tensor_from_jagged(self._data, self.offsets, **ends)  # type: ignore[arg-type]
+
+
+Catted: TypeAlias = Ragged | tuple[Tensor, Integers]
+
+
+def split_batches(
+    batches: Iterable[Catted], caller: str, noun: str
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The data and the host lengths of each catted batch, checked against each other."""
+    pieces, sizes = [], []
+    for number, batch in enumerate(batches):
+        if isinstance(batch, Ragged):
+            data, host = batch.data, batch.host_sizes
+        elif isinstance(batch, (tuple, list)) and len(batch) == 2:
+            place = f"{caller}: {noun} {number}"
+            data, host = batch[0], on_host(batch[1], place)
+            if not is_compiling():
+                _core.ragged_measure(host, rows_of(data, place), place)
+        else:
+            expected = "must be a Ragged or a pair (data, token_sizes)"
+            raise TypeError(f"{caller}: {noun} {number} {expected}, got {type(batch).__name__}")
+        pieces.append(data)
+        sizes.append(host)
+    if not pieces:
+        raise ValueError(f"{caller}: expected at least one {noun}")
+    return pieces, sizes
