@@ -1,1 +1,28 @@
 """Preparing, storing and loading tokens."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from varlen.data.loader.batch import Batch
+    from varlen.data.loader.loader import Loader
+    from varlen.data.store import Store
+
+__all__ = ["Batch", "Loader", "Store"]
+
+# Loaded when first used, so that preparing a store does not import torch.
+_HOMES = {
+    "Batch": "loader.batch",
+    "Loader": "loader.loader",
+    "Store": "store",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,125 @@
+#include "plan/plan.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <atomic>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/parallel.h"
+#include "bind/module.h"
+#include "bind/store_arrays.h"
+#include "plan/store_source.h"
+
+namespace varlen {
+namespace {
+
+using namespace nb::literals;
+
+// The batches, real tokens and token slots of windows [begin, end).
+std::tuple<int64_t, int64_t, int64_t> measure(const Plan& plan, int64_t epoch, int64_t begin,
+                                              int64_t end) {
+  std::atomic<int64_t> count = 0;
+  std::atomic<int64_t> tokens = 0;
+  std::atomic<int64_t> slots = 0;
+  parallel_for(end - begin, 1, [&](int64_t first, int64_t last) {
+    for (int64_t window = begin + first; window < begin + last; ++window) {
+      const Batches batches = plan.batches(epoch, window);
+      count += batches.size();
+      tokens += Batching{}.slots(batches.pieces);
+      for (int64_t k = 0; k < batches.size(); ++k)
+        slots += plan.options().batching.slots(batches[k]);
+    }
+  });
+  return {count, tokens, slots};
+}
+
+// One window that holds every length. Returns the sequences batch by batch, and the bounds.
+std::pair<OutArray<int64_t>, OutArray<int64_t>> plan_lengths(const InArray<int64_t>& lengths,
+                                                             const Batching& batching, bool shuffle,
+                                                             bool drop_last, uint64_t seed,
+                                                             int64_t epoch) {
+  std::vector<int64_t> sequences;
+  std::vector<int64_t> bounds{0};
+  without_gil([&] {
+    batching.check();
+    std::vector<Piece> pieces;
+    for (int64_t length : span_of(lengths)) {
+      require(length >= 0 && length <= Drawing{}.max_length, "sequence ", pieces.size(),
+              " has length ", length);
+      pieces.push_back({std::ssize(pieces), 0, static_cast<int32_t>(length), 0});
+    }
+    const Random random(seed);
+    Batches batches = pack(std::move(pieces), batching, random.at(Purpose::length_noise, epoch));
+    if (drop_last && batches.size() > 0 &&
+        std::ssize(batches[batches.size() - 1]) < batching.batch_size) {
+      batches.bounds.pop_back();
+    }
+    std::vector<int64_t> order(batches.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (shuffle) random.at(Purpose::batch_order, epoch).shuffle(order.begin(), order.end());
+    for (int64_t k : order) {
+      for (const Piece& piece : batches[k]) sequences.push_back(piece.sample);
+      bounds.push_back(std::ssize(sequences));
+    }
+  });
+  return {to_array(std::move(sequences)), to_array(std::move(bounds))};
+}
+
+OutArray<int64_t> permutation(size_t count, uint64_t seed, int64_t epoch) {
+  std::vector<int64_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  Random(seed).at(Purpose::sample_order, epoch).shuffle(order.begin(), order.end());
+  return to_array(std::move(order));
+}
+
+void make_plan(Plan* self, const std::vector<std::pair<std::shared_ptr<Store>, int64_t>>& draws,
+               const Batching& batching, uint64_t seed, bool shuffle, int64_t max_length,
+               Overlong overlong, int64_t window, int64_t group, bool drop_last) {
+  std::vector<Source> sources;
+  sources.reserve(draws.size());
+  for (const auto& [store, count] : draws) sources.push_back(source_of(store, count));
+  new (self) Plan(std::move(sources),
+                  {seed, {shuffle, max_length, overlong}, batching, window, group, drop_last});
+}
+
+void bind(nb::module_& module) {
+  nb::enum_<Overlong>(module, "Overlong")
+      .value("truncate", Overlong::truncate)
+      .value("cut_up", Overlong::split)
+      .value("drop", Overlong::drop);
+  nb::enum_<Packing>(module, "Packing")
+      .value("in_order", Packing::in_order)
+      .value("tight", Packing::tight)
+      .value("bucketed", Packing::bucketed);
+  nb::class_<Batching>(module, "Batching")
+      .def(
+          "__init__",
+          [](Batching* self, std::optional<int64_t> max_tokens, std::optional<int64_t> batch_size,
+             bool padded, int64_t multiple, Packing packing, double noise) {
+            new (self) Batching{max_tokens.value_or(kNoLimit),
+                                batch_size.value_or(kNoLimit),
+                                padded,
+                                multiple,
+                                packing,
+                                noise};
+          },
+          "max_tokens"_a.none(), "batch_size"_a.none(), "padded"_a, "multiple"_a, "packing"_a,
+          "noise"_a);
+  nb::class_<Plan>(module, "Plan")
+      .def("__init__", make_plan, "draws"_a, "batching"_a, "seed"_a, "shuffle"_a, "max_length"_a,
+           "overlong"_a, "window"_a, "group"_a, "drop_last"_a)
+      .def("windows", &Plan::windows)
+      .def("measure", measure, nb::call_guard<nb::gil_scoped_release>());
+  module.def("plan_lengths", plan_lengths);
+  module.def("permutation", permutation);
+}
+
+const Binder kBinder(bind);
+
+}  // namespace
+}  // namespace varlen

@@ -1,0 +1,25 @@
+// Collation's vector loops.
+#pragma once
+
+#include <cstdint>
+
+#include "base/cpu_level.h"
+
+namespace varlen {
+
+// out[i] = first + i * step.
+template <CpuLevel>
+void write_ramp(int64_t* out, int64_t count, int64_t first, int64_t step);
+
+// Bit i is set, with probability threshold / 2^32, by a hash of the key and position first + i.
+template <CpuLevel>
+uint64_t choose_positions(uint64_t key, uint32_t first, uint64_t threshold);
+
+// write_ramp, at the level in use.
+void fill_ramp(int64_t* out, int64_t count, int64_t first, int64_t step);
+
+inline void fill_value(int64_t* out, int64_t count, int64_t value) {
+  if (count > 0) fill_ramp(out, count, value, 0);
+}
+
+}  // namespace varlen

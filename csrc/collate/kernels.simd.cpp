@@ -1,0 +1,48 @@
+#include "collate/kernels.h"
+
+#include <array>
+#include <cstring>
+
+namespace varlen {
+
+template <>
+void write_ramp<kCpuLevel>(int64_t* out, int64_t count, int64_t first, int64_t step) {
+  constexpr int kWidth = kCpuLevel == CpuLevel::avx512 ? 8 : kCpuLevel == CpuLevel::avx2 ? 4 : 2;
+  using Vector [[gnu::vector_size(8 * kWidth)]] = int64_t;
+  if (count < kWidth) {
+    for (int64_t i = 0; i < count; ++i) out[i] = first + i * step;
+    return;
+  }
+  Vector start;
+  for (int i = 0; i < kWidth; ++i) start[i] = first + i * step;
+  Vector values = start;
+  for (int64_t i = 0; i < count - kWidth; i += kWidth, values += kWidth * step) {
+    std::memcpy(out + i, &values, sizeof(values));
+  }
+  // The last store overlaps the one before it, in place of a scalar tail.
+  values = start + (count - kWidth) * step;
+  std::memcpy(out + count - kWidth, &values, sizeof(values));
+}
+
+template <>
+uint64_t choose_positions<kCpuLevel>(uint64_t key, uint32_t first, uint64_t threshold) {
+  if (threshold >> 32 != 0) return ~uint64_t{0};
+  // MurmurHash3's 32-bit finalizer, with half of the key before each multiplication.
+  std::array<uint8_t, 64> chosen;
+  for (uint32_t i = 0; i < 64; ++i) {
+    uint32_t hash = (first + i) * 0x9e3779b9U + static_cast<uint32_t>(key);
+    hash = (hash ^ (hash >> 16)) * 0x85ebca6bU;
+    hash = (hash ^ (hash >> 13) ^ static_cast<uint32_t>(key >> 32)) * 0xc2b2ae35U;
+    chosen[i] = (hash ^ (hash >> 16)) < static_cast<uint32_t>(threshold) ? 1 : 0;
+  }
+  uint64_t bits = 0;
+  for (int i = 0; i < 64; i += 8) {
+    uint64_t bytes;
+    std::memcpy(&bytes, &chosen[i], sizeof(bytes));
+    // The product's top byte gathers the low bit of each byte.
+    bits |= (bytes * 0x0102040810204080 >> 56) << i;
+  }
+  return bits;
+}
+
+}  // namespace varlen

@@ -1,0 +1,65 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/error.h"
+#include "plan/order.h"
+
+namespace varlen {
+
+Plan::Plan(std::vector<Source> sources, const PlanOptions& options)
+    : sources_(std::move(sources)), options_(options), random_(options.seed) {
+  options.batching.check();
+  require(options.window >= 1 && options.group >= 1, "window and group must be at least 1");
+  const int64_t max_length = options.drawing.max_length;
+  require(max_length >= 1 && max_length <= Drawing{}.max_length,
+          "max_length must be from 1 to 2^31 - 1, got ", max_length);
+  for (const Source& source : sources_) {
+    require(source.draws == 0 || (source.draws > 0 && source.size > 0),
+            "cannot draw from an empty source");
+    require(!__builtin_add_overflow(draws_, source.draws, &draws_), "the epoch is too long");
+  }
+}
+
+int64_t Plan::windows() const { return draws_ == 0 ? 0 : (draws_ - 1) / options_.window + 1; }
+
+Batches Plan::batches(int64_t epoch, int64_t window) const {
+  require<std::out_of_range>(epoch >= 0 && window >= 0 && window < windows(), "there is no window ",
+                             window, " in epoch ", epoch);
+  const int64_t begin = window * options_.window;
+  const int64_t end = begin + std::min(options_.window, draws_ - begin);
+  std::vector<Piece> pieces = draw(sources_, options_.drawing, random_, epoch, begin, end);
+
+  const Batching& batching = options_.batching;
+  const bool by_count = batching.max_tokens == kNoLimit;
+  // Before bucketing, which would leave the longest samples over in every epoch.
+  if (options_.drop_last && by_count) {
+    pieces.resize(pieces.size() - pieces.size() % batching.batch_size);
+  }
+  const int64_t noise_epoch = options_.drawing.shuffle ? epoch : 0;
+  Batches batches =
+      pack(std::move(pieces), batching, random_.at(Purpose::length_noise, noise_epoch, window));
+  if (options_.drop_last && batches.ends_short && end == draws_) {
+    batches.bounds.pop_back();
+    batches.pieces.resize(batches.bounds.back());
+    batches.ends_short = false;
+  }
+  return batches;
+}
+
+Window Plan::window(int64_t epoch, int64_t window, int64_t earlier) const {
+  Window planned{batches(epoch, window), {}};
+  if (options_.drawing.shuffle) {
+    planned.order =
+        order_batches(planned.batches, options_.batching, static_cast<int64_t>(sources_.size()),
+                      options_.group, earlier, random_.at(Purpose::batch_order, epoch, window));
+  } else {
+    planned.order.resize(planned.batches.size());
+    std::iota(planned.order.begin(), planned.order.end(), 0);
+  }
+  return planned;
+}
+
+}  // namespace varlen

@@ -1,0 +1,266 @@
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed
+
+from varlen import _core
+from varlen.data.loader import state
+from varlen.data.loader.batch import Batch
+from varlen.data.loader.collation import make_collator, warn_of_lost_targets
+from varlen.data.loader.mixture import Mixture, Source
+from varlen.data.loader.options import Exhausted, Layout, Options, Overlong, Side, integer
+from varlen.data.loader.planner import Planner, measure
+from varlen.data.loader.state import Position
+from varlen.data.loader.stream import Lent, Stream
+from varlen.data.loader.transfer import Transfer
+
+__all__ = ["Loader"]
+
+
+class Loader:
+    """Batches from a store, planned and filled by native threads. One pass is one epoch.
+
+        for batch in Loader("train.store", max_tokens=16384, device="cuda"):
+            model(**batch).loss.backward()
+
+    A flat batch has `input_ids`, `position_ids` and `labels` `[1, T]`, with `cu_seq_lens_q/k` and
+    `max_length_q/k`. A padded one has `input_ids`, `attention_mask` and `labels` `[B, L]`, or
+    `labels` `[B]` for one label a sample.
+
+    Args:
+        source: a store, its path, or a list of `(store, weight)`; weights are shares of tokens.
+        max_tokens: the most token slots in a batch, padding included.
+        batch_size: the most samples in a batch. Give either limit, or both.
+        layout: "flat" puts samples end to end; "padded" gives each a row.
+        shuffle: False keeps the store's order.
+        seed: decides the order and the masking, with the epoch. All ranks need the same.
+        max_length: the longest sample; by default, what fits `max_tokens`.
+        overlong: what becomes of a longer one.
+        drop_last: leave out an epoch's short last batch, and its short last step.
+        batches_per_step: over all ranks; by default `world_size`. It fixes each step's samples.
+        rank, world_size: by default `torch.distributed`'s, when a pass begins.
+        device: where the batches are delivered.
+        pad_to_multiple_of, padding_side: for the padded layout.
+        pad_token_id: by default the store's, else its end token, else 0.
+        bucket: batch similar lengths together; by default, when padded and shuffled.
+        balance: give a step's batches about the same attention cost.
+        fixed_shapes: pad every batch to one shape, for `torch.compile` and CUDA graphs.
+        mlm_probability: mask this share of the tokens, for a masked language model.
+        exhausted: when a mixture's store runs out, "repeat" it, or "stop" the epoch.
+        threads: native threads that fill batches; with 0, the caller's thread does.
+        prefetch: how many batches they may be ahead.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        max_tokens: int | None = None,
+        batch_size: int | None = None,
+        layout: Layout = "flat",
+        shuffle: bool = True,
+        seed: int = 0,
+        max_length: int | None = None,
+        overlong: Overlong = "error",
+        drop_last: bool = False,
+        batches_per_step: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: torch.device | str | int | None = None,
+        pad_to_multiple_of: int = 8,
+        padding_side: Side = "right",
+        pad_token_id: int | None = None,
+        bucket: bool | None = None,
+        balance: bool = True,
+        fixed_shapes: bool = False,
+        mlm_probability: float | None = None,
+        exhausted: Exhausted = "repeat",
+        threads: int = 1,
+        prefetch: int = 8,
+    ) -> None:
+        self._options = Options(
+            max_tokens=max_tokens,
+            batch_size=batch_size,
+            layout=layout,
+            shuffle=shuffle,
+            seed=seed,
+            max_length=max_length,
+            overlong=overlong,
+            drop_last=drop_last,
+            pad_to_multiple_of=pad_to_multiple_of,
+            padding_side=padding_side,
+            pad_token_id=pad_token_id,
+            bucket=bucket,
+            balance=balance,
+            fixed_shapes=fixed_shapes,
+            mlm_probability=mlm_probability,
+            exhausted=exhausted,
+        )
+        self._given_step = _optional("batches_per_step", batches_per_step, 1)
+        self._given_rank = _optional("rank", rank, 0)
+        self._given_world_size = _optional("world_size", world_size, 1)
+        self._ranks()
+        self._threads = integer("threads", threads, 0, 1024)
+        self._prefetch = integer("prefetch", prefetch, 1, 65536)
+        self._device = None if device is None else torch.device(device)
+        if self._device and self._device.type == "cuda" and not torch.cuda.is_available():
+            raise ValueError(f"the device is {self._device}, but torch sees no GPU")
+        self._with_loss_positions = False
+
+        self._mixture = Mixture(source, self._options)
+        self._planner = Planner(self._mixture, self._options)
+        self._collator()
+        warn_of_lost_targets(self._mixture, self._options)
+
+        self._position: tuple[int, ...] = Position()  # After the last batch that the user got.
+        self._planned_step: int | None = None  # What the order was made for, in mid-epoch.
+        self._is_used = False  # Whether a pass has had batches of the position's epoch.
+        self._counted: tuple[tuple[int, int], int] | None = None
+        self._block_size = 0
+        self._reset_process_state()
+
+    def _reset_process_state(self) -> None:
+        self._pass: tuple[int, int] | None = None  # The running pass's epoch and planned step.
+        self._pool = _core.BlockPool(self._prefetch + 4)
+        self._transfer: Transfer | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        local = ("_pass", "_pool", "_transfer")
+        return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._reset_process_state()
+
+    @property
+    def rank(self) -> int:
+        return self._ranks()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks()[1]
+
+    @property
+    def batches_per_step(self) -> int:
+        return self._given_step or self.world_size
+
+    @property
+    def overlong_samples(self) -> int:
+        """How many samples are truncated, split or dropped."""
+        return sum(part.overlong for part in self._mixture.parts)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._position[0] + (self._is_used and self._pass is None)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next pass's epoch. A state that was just loaded for that epoch is kept."""
+        epoch = integer("epoch", epoch, 0, 2**62)
+        if self._is_used or epoch != self._position[0]:
+            self._move_to(Position(epoch))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The steps of the current epoch. As with `len`, that epoch is planned to find out."""
+        whole, rest = self._count_steps()
+        return whole + (rest > 0)
+
+    def __len__(self) -> int:
+        """This rank's batches in the whole of the current epoch, fillers included."""
+        whole, rest = self._count_steps()
+        world_size = self.world_size
+        return whole * -(-self.batches_per_step // world_size) + -(-rest // world_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch received. It is small, and fits JSON."""
+        step = self.batches_per_step
+        saved = state.Saved(
+            Position(*self._position), self._planned_step or step, step, bool(self._given_step)
+        )
+        return state.dump(self._mixture, self._options, saved)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from a saved position, at any world size."""
+        saved = state.load(state_dict, self._mixture, self._options)
+        before, now = saved.batches_per_step, self.batches_per_step
+        if before != now and (saved.step_was_given or self._given_step):
+            raise state.refusal([f"batches_per_step was {before}, and is now {now}"])
+        self._move_to(saved.position)
+        if not saved.position.starts_epoch:
+            self._planned_step = saved.planned_step
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._is_used:
+            self._move_to(Position(self._position[0] + 1))
+        position = self._position
+        epoch, planned_step = position[0], self._planned_step or self.batches_per_step
+        this_pass = self._pass = (epoch, planned_step)
+        stream, process = self._open(position, planned_step), os.getpid()
+        try:
+            while taken := stream.take():
+                batch, position = taken
+                # A newer pass, set_epoch or load_state_dict takes the position over.
+                if self._pass is this_pass:
+                    self._position, self._is_used = position, position[0] == epoch
+                    self._planned_step = planned_step if self._is_used else None
+                yield batch
+                if position[0] != epoch:
+                    return
+                if os.getpid() != process:  # A forked child has none of the threads.
+                    stream, process = self._open(position, planned_step), os.getpid()
+            if self._pass is this_pass:
+                self._move_to(Position(epoch + 1))
+        finally:
+            stream.close()
+            self._block_size = stream.block_size
+            if self._pass is this_pass:
+                self._pass = None
+
+    def _move_to(self, position: Position) -> None:
+        self._position, self._planned_step, self._is_used, self._pass = position, None, False, None
+
+    def _ranks(self) -> tuple[int, int]:
+        """Asked anew each time: trainers join the process group after they are given a loader."""
+        rank, world_size = self._given_rank, self._given_world_size
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if joined else 1
+        if rank is None:
+            if world_size > 1 and not joined:
+                raise ValueError(f"world_size={world_size} needs a rank: there is no process group")
+            rank = torch.distributed.get_rank() if world_size > 1 else 0
+        if rank >= world_size:
+            raise ValueError(f"rank must be below world_size={world_size}, got {rank}")
+        return rank, world_size
+
+    def _count_steps(self) -> tuple[int, int]:
+        """The epoch's whole steps, and the batches of a short last one."""
+        resumed = None if self._is_used else self._planned_step
+        key = self._pass or (self.epoch, resumed or self.batches_per_step)
+        if self._counted is None or self._counted[0] != key:
+            self._counted = key, measure(self._planner.plan(key[1]), key[0]).batches
+        whole, rest = divmod(self._counted[1], self.batches_per_step)
+        return whole, 0 if self._options.drop_last else rest
+
+    def _collator(self) -> _core.Collator:
+        return make_collator(self._mixture, self._options, self._planner, self._with_loss_positions)
+
+    def _open(self, position: tuple[int, ...], planned_step: int) -> Stream:
+        if self._transfer is None and self._device and self._device.type != "cpu":
+            self._transfer = Transfer(self._device)
+        plan, collator = self._planner.plan(planned_step), self._collator()
+        dealing = (self.batches_per_step, *self._ranks())
+
+        def start(lent: list[Lent]) -> _core.Prefetcher:
+            return _core.Prefetcher(
+                plan, collator, self._pool, position, *dealing, self._threads, lent
+            )
+
+        return Stream(start, self._prefetch, self._transfer, self._block_size)
+
+
+def _optional(name: str, value: int | None, least: int) -> int | None:
+    return None if value is None else integer(name, value, least)
