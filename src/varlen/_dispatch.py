@@ -4,7 +4,7 @@ A direct call costs about 1 µs, an `autograd.Function` about 8 and a registered
 each call takes the cheapest route that is right for it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,6 +17,26 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_active = torch._C._are_functorch_transforms_active
 _jit_tracing = torch._C._is_tracing
 _grad_enabled = torch.is_grad_enabled
+
+DIRECT, AUTOGRAD, REGISTERED = range(3)
+
+
+def route(tensors: Iterable[Any]) -> int:
+    """The way to reach a kernel with these tensors, any of which may be None."""
+    if is_compiling() or _dispatch_modes() or _functorch_active() or _jit_tracing():
+        return REGISTERED
+    way = DIRECT
+    for tensor in tensors:
+        if type(tensor) in _PLAIN_TYPES:
+            # The core sees raw memory: torch must resolve lazy negation and conjugation.
+            if tensor.is_neg() or tensor.is_conj() or tensor.is_meta:
+                return REGISTERED
+            if tensor.requires_grad and _grad_enabled():
+                way = AUTOGRAD
+        elif tensor is not None and hasattr(tensor, "__torch_function__"):
+            return REGISTERED
+    # Inside a dual level the node refuses tangents, which a direct call would drop silently.
+    return AUTOGRAD if forward_ad._current_level >= 0 else way
 
 
 def define_op(
@@ -40,27 +60,40 @@ def define_op(
     takes_list = schema.startswith("(Tensor[]")
     differentiable = run
     if backward is not None:
-        registered.register_autograd(backward, setup_context=save)
+        _register_autograd(registered, save, backward, takes_list)
         differentiable = _autograd_node(name, run, save, backward, takes_list)
 
+    ways = (run, differentiable, overload)
+    kinds = [str(argument.type) for argument in overload._schema.arguments]
+    tensors_end = max((i + 1 for i, kind in enumerate(kinds) if "Tensor" in kind), default=0)
+
     def call(*args: Any) -> Any:
-        if is_compiling() or _dispatch_modes() or _functorch_active() or _jit_tracing():
-            return overload(*args)
-        needs_grad = False
-        for arg in (*args[0], *args[1:]) if takes_list else args:
-            if type(arg) in _PLAIN_TYPES:
-                # The core sees raw memory: torch must resolve lazy negation and conjugation.
-                if arg.is_neg() or arg.is_conj() or arg.is_meta:
-                    return overload(*args)
-                needs_grad = needs_grad or arg.requires_grad
-            elif isinstance(arg, Tensor):
-                return overload(*args)
-        # Inside a dual level the node refuses tangents, which a direct call would drop silently.
-        if (needs_grad and _grad_enabled()) or forward_ad._current_level >= 0:
-            return differentiable(*args)
-        return run(*args)
+        tensors = (*args[0], *args[1:tensors_end]) if takes_list else args[:tensors_end]
+        return ways[route(tensors)](*args)
 
     return call
+
+
+def _register_autograd(
+    registered: torch.library.CustomOpDef,
+    save: Callable[[Any, tuple[Any, ...], Any], None] | None,
+    backward: Callable[..., Any],
+    takes_list: bool,
+) -> None:
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        # Beside a list of tensors, torch takes any empty list for another, and wants [] for it.
+        empty = [i for i, arg in enumerate(inputs) if isinstance(arg, list) and not arg]
+        ctx.empty_lists = empty if takes_list else []
+        if save is not None:
+            save(ctx, inputs, output)
+
+    def shaped_backward(ctx: Any, *grads: Any) -> Any:
+        results = backward(ctx, *grads)
+        if not ctx.empty_lists:
+            return results
+        return tuple([] if i in ctx.empty_lists else each for i, each in enumerate(results))
+
+    registered.register_autograd(shaped_backward, setup_context=setup)
 
 
 def _autograd_node(

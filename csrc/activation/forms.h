@@ -1,0 +1,181 @@
+// The shapes that an op comes in, and the list of all ops.
+//
+// A form has kInputs inputs and one result: `forward(in)` gives the result, and
+// `backward(in, grad, out)` one gradient for each input. The drivers see only passes.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "activation/activation.h"
+#include "activation/piecewise.h"
+#include "activation/smooth.h"
+#include "base/error.h"
+
+namespace varlen::activation {
+inline namespace VARLEN_LANES {
+
+template <class Activation>
+concept Exact = Activation::kExact;
+
+template <class Activation>
+Activation configured(const Parameters& given) {
+  if constexpr (std::is_empty_v<Activation>) {
+    return {};
+  } else {
+    return Activation(given);
+  }
+}
+
+template <class Activation, Lane V>
+VARLEN_INLINE V chain(const Activation& activation, V x, V grad) {
+  if constexpr (requires { activation.chain(x, grad); }) {
+    return activation.chain(x, grad);
+  } else {
+    return grad * activation.slope(x);
+  }
+}
+
+template <class Activation>
+struct Unary {
+  static constexpr std::string_view kName = Activation::kName;
+  static constexpr int kInputs = 1;
+  static constexpr bool kExact = Exact<Activation>;
+  Activation activation;
+
+  explicit Unary(const Parameters& given) : activation(configured<Activation>(given)) {}
+
+  template <Lane V>
+  VARLEN_INLINE V forward(const V* in) const {
+    return activation.value(in[0]);
+  }
+  template <Lane V>
+  VARLEN_INLINE void backward(const V* in, V grad, V* out) const {
+    out[0] = chain(activation, in[0], grad);
+  }
+};
+
+// activation(gate) * up, rounded once.
+template <class Activation>
+struct Gated {
+  static constexpr std::string_view kName = Activation::kName;
+  static constexpr int kInputs = 2;
+
+  template <Lane V>
+  VARLEN_INLINE V forward(const V* in) const {
+    return Activation().value(in[0]) * in[1];
+  }
+  template <Lane V>
+  VARLEN_INLINE void backward(const V* in, V grad, V* out) const {
+    out[0] = chain(Activation(), in[0], in[1]) * grad;
+    out[1] = Activation().value(in[0]) * grad;
+  }
+};
+
+// x and its factor.
+struct Prelu {
+  static constexpr std::string_view kName = "prelu";
+  static constexpr int kInputs = 2;
+
+  template <Lane V>
+  VARLEN_INLINE V forward(const V* in) const {
+    return leak(in[0], select((in[1] == 0.0F) & (in[0] < 0.0F), V{}, in[0]), in[1]);
+  }
+  template <Lane V>
+  VARLEN_INLINE void backward(const V* in, V grad, V* out) const {
+    out[0] = leak(in[0], grad, in[1]);
+    out[1] = select(in[0] > 0.0F, V{}, in[0] * grad);
+  }
+};
+
+// x, then a lower bound if kBelow, then an upper one if kAbove. The parameter is the part of the
+// gradient that goes to a bound that x equals: 0 or 0.5.
+template <class T, bool kBelow, bool kAbove>
+struct ClampBetween {
+  static constexpr std::string_view kName = !kAbove ? "clamp_min" : !kBelow ? "clamp_max" : "clamp";
+  static constexpr int kInputs = 1 + kBelow + kAbove;
+  static constexpr bool kExact = true;  // but for the last bit of half a subnormal gradient
+  Compute<T> tie;
+
+  explicit ClampBetween(const Parameters& given) : tie(given[0]) {}
+
+  template <Lane V>
+  VARLEN_INLINE V forward(const V* in) const {
+    const V raised = kBelow ? maximum(in[0], in[1]) : in[0];
+    return kAbove ? minimum(raised, in[kInputs - 1]) : raised;
+  }
+  template <Lane V>
+  VARLEN_INLINE void backward(const V* in, V grad, V* out) const {
+    const V x = in[0];
+    const V low = kBelow ? in[1] : splat<V>(-kInfinity<V>);
+    const V high = kAbove ? in[kInputs - 1] : splat<V>(kInfinity<V>);
+    const V shared = select((low < high) & (splat<V>(tie) > 0.0F), grad * tie, V{});
+    const auto under = (x < low) & ((low < high) | ((low == high) & (splat<V>(tie) > 0.0F)));
+    const V to_low = kBelow ? select(x == low, shared, V{}) : V{};
+    const V to_high = kAbove ? select(x == high, shared, V{}) : V{};
+    const auto tied = (to_low != 0.0F) | (to_high != 0.0F);
+    out[0] = select((x >= low) & (x <= high), select(tied, shared, grad), V{});
+    if constexpr (kBelow) out[1] = select(under, grad, to_low);
+    if constexpr (kAbove) out[kInputs - 1] = select((x > high) | (high < low), grad, to_high);
+  }
+};
+
+// One direction of a form: kIn values in, kOut out. Backward, the gradient is the last input.
+template <class Form, bool kBackward>
+struct Pass {
+  static constexpr int kIn = Form::kInputs + kBackward;
+  static constexpr int kOut = kBackward ? Form::kInputs : 1;
+  static constexpr bool kExact = Exact<Form>;
+  Form form;
+
+  explicit Pass(const Parameters& given) : form(configured<Form>(given)) {}
+
+  template <Lane V>
+  VARLEN_INLINE void operator()(const V* in, V* out) const {
+    if constexpr (kBackward) {
+      form.backward(in, in[kIn - 1], out);
+    } else {
+      out[0] = form.forward(in);
+    }
+  }
+};
+
+template <class... Forms>
+struct FormList {};
+
+template <class T>
+using AllForms =
+    FormList<Unary<Relu<T>>, Unary<LeakyRelu<T>>, Unary<Hardsigmoid<T>>, Unary<Hardswish<T>>,
+             Unary<Clamp<T>>, Unary<NanToNum<T>>, Unary<Sigmoid<T>>, Unary<Tanh<T>>, Unary<Silu<T>>,
+             Unary<Gelu<T>>, Unary<GeluTanh<T>>, Unary<Mish<T>>, Unary<Elu<T>>, Unary<Softplus<T>>,
+             Gated<Silu<T>>, Gated<Gelu<T>>, Gated<GeluTanh<T>>, Prelu,
+             ClampBetween<T, true, false>, ClampBetween<T, false, true>,
+             ClampBetween<T, true, true>>;
+
+template <template <class, class> class Driver, class T, class... Forms>
+auto find_in(FormList<Forms...> /*list*/, const Op& op) {
+  struct Row {
+    std::string_view name;
+    int inputs;
+    decltype(&Driver<T, Pass<Prelu, false>>::run) forward, backward;
+  };
+  static constexpr std::array kRows = {Row{Forms::kName, Forms::kInputs,
+                                           &Driver<T, Pass<Forms, false>>::run,
+                                           &Driver<T, Pass<Forms, true>>::run}...};
+  for (const Row& row : kRows) {
+    if (row.inputs == op.inputs && row.name == op.name)
+      return op.backward ? row.backward : row.forward;
+  }
+  fail("there is no activation \"", op.name, "\" of ", op.inputs, " inputs");
+}
+
+// &Driver<T, Pass>::run, for the op's type and pass.
+template <template <class, class> class Driver>
+auto find_kernel(const Op& op) {
+  return with_float_type(op.dtype, [&]<class T>(std::type_identity<T>) {
+    return find_in<Driver, T>(AllForms<T>{}, op);
+  });
+}
+
+}  // namespace VARLEN_LANES
+}  // namespace varlen::activation

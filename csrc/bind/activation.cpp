@@ -1,0 +1,126 @@
+#include "activation/activation.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <cmath>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "activation/layout.h"
+#include "base/huge_pages.h"
+#include "bind/module.h"
+#include "bind/tensor.h"
+
+namespace varlen {
+namespace {
+
+using activation::kMaxOperands;
+
+// Below this many elements a kernel is over before another thread could use the GIL.
+constexpr int64_t kLongCall = 1 << 15;
+
+// The items of a tuple or a list. Reading them in place spares each call several allocations.
+std::span<PyObject* const> items_of(nb::handle sequence, size_t most) {
+  PyObject* object = sequence.ptr();
+  require(PyTuple_Check(object) || PyList_Check(object), "expected a tuple or a list");
+  const auto count = static_cast<size_t>(PySequence_Fast_GET_SIZE(object));
+  require(count <= most, "expected at most ", most, " items, got ", count);
+  return {PySequence_Fast_ITEMS(object), count};
+}
+
+activation::Parameters parameters_of(nb::handle sequence) {
+  activation::Parameters parameters{};
+  auto* next = parameters.data();
+  for (PyObject* item : items_of(sequence, parameters.size())) {
+    const double value = PyFloat_AsDouble(item);
+    if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+    // The kernels count on NaNs without a payload.
+    *next++ = std::isnan(value) ? std::numeric_limits<double>::quiet_NaN() : value;
+  }
+  return parameters;
+}
+
+activation::Tuning tuning_of(nb::handle sequence) {
+  const auto items = items_of(sequence, 3);
+  const auto at = [&](size_t i) {
+    return i < items.size() ? nb::cast<int64_t>(nb::handle(items[i])) : 0;
+  };
+  return {at(0), at(1), at(2)};
+}
+
+class Tensors {
+ public:
+  Tensors(std::string_view name, nb::handle sequence) {
+    for (nb::handle tensor : items_of(sequence, kMaxOperands / 2 + 1)) {
+      TensorView& view = views_[count_++];
+      if (tensor.is_none()) continue;
+      view = view_of(tensor);
+      if (view.dtype > DType::f64) {
+        throw nb::type_error(
+            message(name, ": the dtype must be float16, bfloat16, float32 or float64, got ",
+                    nb::str(tensor.attr("dtype")).c_str())
+                .c_str());
+      }
+    }
+    require(count_ > 0, name, ": got no tensors");
+  }
+
+  // Replaces the first tensor by the two halves of its last dimension.
+  void split_first() {
+    TensorView& first = views_[0];
+    require(first.ndim() > 0 && count_ <= 2, "cannot split this tensor in halves");
+    half_shape_.assign(first.shape.begin(), first.shape.end());
+    half_shape_.back() /= 2;
+    first.shape = half_shape_;
+    views_[2] = views_[1];
+    views_[1] = first;
+    views_[1].data = first.as<char>() + half_shape_.back() * first.strides.back() * first.itemsize;
+    ++count_;
+  }
+
+  std::span<const TensorView> views() const { return {views_.data(), count_}; }
+
+ private:
+  std::array<TensorView, kMaxOperands / 2 + 1> views_;
+  size_t count_ = 0;
+  std::vector<int64_t> half_shape_;
+};
+
+enum class Mode : uint8_t { forward, backward, into, halves_forward, halves_backward };
+
+template <Mode kMode>
+void call(std::string_view name, nb::handle parameters, nb::handle tuning, nb::handle results,
+          nb::handle arguments) {
+  constexpr bool kBackward = kMode == Mode::backward || kMode == Mode::halves_backward;
+  Tensors inputs(name, arguments);
+  Tensors outputs(name, results);
+  const TensorView& first = outputs.views()[0];
+  const bool is_long = !first.device.cuda && first.numel() >= kLongCall;
+  if (is_long && kMode != Mode::into) {
+    for (const TensorView& fresh : outputs.views())
+      prefer_huge_pages(fresh.data, fresh.numel() * fresh.itemsize);
+  }
+  if (kMode == Mode::halves_forward || kMode == Mode::halves_backward) inputs.split_first();
+  if (kMode == Mode::halves_backward) outputs.split_first();
+  const activation::Op op{name, static_cast<int>(inputs.views().size()) - kBackward, kBackward,
+                          first.dtype, parameters_of(parameters)};
+  const activation::Tuning choices = tuning_of(tuning);
+  std::optional<nb::gil_scoped_release> unlocked;
+  if (is_long) unlocked.emplace();
+  activation::apply(op, outputs.views(), inputs.views(), choices);
+}
+
+void bind(nb::module_& module) {
+  // Each takes (name, parameters, tuning, outputs, inputs). Only `into` writes to used memory.
+  module.def("activation_forward", call<Mode::forward>);
+  module.def("activation_backward", call<Mode::backward>);
+  module.def("activation_into", call<Mode::into>);
+  module.def("activation_halves_forward", call<Mode::halves_forward>);
+  module.def("activation_halves_backward", call<Mode::halves_backward>);
+}
+
+const Binder kBinder(bind);
+
+}  // namespace
+}  // namespace varlen

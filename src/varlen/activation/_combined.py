@@ -1,0 +1,158 @@
+"""Activations of several tensors: the gated ones, PReLU, and clamps between tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, empty_like
+
+from varlen import _core
+from varlen._dispatch import define_op
+from varlen.activation._unary import SETTINGS, Numbers, Tuning, activate, chain
+
+
+def _empty_result(inputs: Sequence[Tensor], name: str, *_: Any) -> Tensor:
+    first = inputs[0]
+    if name.startswith("clamp"):  # Elsewhere the first input is never broadcast.
+        shape = first.shape
+        for bound in inputs[1:]:
+            if bound.shape != shape:
+                return empty_like(torch.broadcast_tensors(*inputs)[0])
+    return empty_like(first)
+
+
+def _value(inputs: Sequence[Tensor], name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
+    result = _empty_result(inputs, name)
+    _core.activation_forward(name, numbers, tuning, (result,), inputs)
+    return result
+
+
+def _empty_gradients(
+    inputs: Sequence[Tensor], grad: Tensor, wanted: Sequence[bool], *_: Any
+) -> list[Tensor]:
+    model = inputs[0] if inputs[0].shape == grad.shape else grad
+    return [empty_like(model) for _ in range(sum(wanted))]
+
+
+def _gradients(
+    inputs: Sequence[Tensor],
+    grad: Tensor,
+    wanted: Sequence[bool],
+    name: str,
+    numbers: Numbers,
+    tuning: Tuning,
+) -> list[Tensor]:
+    results = _empty_gradients(inputs, grad, wanted)
+    _core.activation_backward(name, numbers, tuning, _spread(results, wanted), (*inputs, grad))
+    return results
+
+
+def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    remaining = iter(results)
+    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+
+
+def _save(ctx: Any, args: tuple[Any, ...], _: Tensor) -> None:
+    inputs, *ctx.settings = args
+    ctx.wanted = [True, *(tensor.requires_grad for tensor in inputs[1:])]
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiable_gradients(
+    inputs: Sequence[Tensor], grad: Tensor, name: str, numbers: Numbers, tuning: Tuning
+) -> list[Tensor]:
+    """The gradients from several ops, each of which autograd can go through again."""
+    x, other = inputs[:2]
+    if name == "prelu":
+        return [torch.where(x > 0, grad, grad * other), torch.where(x > 0, 0, grad * x)]
+    if name.startswith("clamp"):
+        constants = [tensor.detach() for tensor in inputs]
+        shares = _chain_all(
+            constants, torch.ones_like(grad), [True] * len(inputs), name, numbers, tuning
+        )
+        return [torch.where(share == 0, 0, grad * share) for share in shares]
+    settings = (name, numbers, tuning)
+    return [chain(x, grad * other, *settings), grad * activate(x, *settings)]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    inputs = ctx.saved_tensors
+    full: Sequence[Tensor | None]
+    if torch.is_grad_enabled():
+        full = _differentiable_gradients(inputs, grad, *ctx.settings)
+    else:
+        full = _spread(_chain_all(list(inputs), grad, ctx.wanted, *ctx.settings), ctx.wanted)
+    summed = [
+        each if each is None or each.shape == tensor.shape else each.sum_to_size(tensor.shape)
+        for each, tensor in zip(full, inputs, strict=True)
+    ]
+    return summed, None, None, None
+
+
+combine = define_op(
+    "combined_activation",
+    f"(Tensor[] inputs, {SETTINGS}) -> Tensor",
+    _value,
+    fake=_empty_result,
+    save=_save,
+    backward=_backward,
+)
+
+_chain_all = define_op(
+    "combined_activation_backward",
+    f"(Tensor[] inputs, Tensor grad, bool[] wanted, {SETTINGS}) -> Tensor[]",
+    _gradients,
+    fake=_empty_gradients,
+)
+
+
+def _empty_half(x: Tensor, name: str, *_: Any) -> Tensor:
+    shape = x.shape
+    if not shape or shape[-1] % 2:
+        raise ValueError(f"{name}_and_mul: the last dimension must be even, got shape {[*shape]}")
+    return x.new_empty((*shape[:-1], shape[-1] // 2))
+
+
+def _halves_value(x: Tensor, name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
+    result = _empty_half(x, name)
+    _core.activation_halves_forward(name, numbers, tuning, (result,), (x,))
+    return result
+
+
+def _halves_gradient(
+    x: Tensor, grad: Tensor, name: str, numbers: Numbers, tuning: Tuning
+) -> Tensor:
+    result = empty_like(x)
+    _core.activation_halves_backward(name, numbers, tuning, (result,), (x, grad))
+    return result
+
+
+def _save_halves(ctx: Any, args: tuple[Any, ...], _: Tensor) -> None:
+    x, *ctx.settings = args
+    ctx.save_for_backward(x)
+
+
+def _halves_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    (x,) = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        halves = _differentiable_gradients(x.tensor_split(2, -1), grad, *ctx.settings)
+        return torch.cat(halves, -1), None, None, None
+    return _chain_halves(x, grad, *ctx.settings), None, None, None
+
+
+# The gated form, on the two halves of the last dimension.
+combine_halves = define_op(
+    "halves_activation",
+    f"(Tensor x, {SETTINGS}) -> Tensor",
+    _halves_value,
+    fake=_empty_half,
+    save=_save_halves,
+    backward=_halves_backward,
+)
+
+_chain_halves = define_op(
+    "halves_activation_backward",
+    f"(Tensor x, Tensor grad, {SETTINGS}) -> Tensor",
+    _halves_gradient,
+    fake=lambda x, *_: empty_like(x),
+)

@@ -1,0 +1,149 @@
+"""Activations of one tensor: out of place, in place, and into a given tensor.
+
+Every op takes the core's name for a formula, its numbers, and a tuning, which may be empty.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, empty_like
+
+from varlen import _core
+from varlen._dispatch import AUTOGRAD, DIRECT, define_op, route
+from varlen.activation._curvature import CURVATURES
+
+Numbers = Sequence[float]
+Tuning = Sequence[int]
+SETTINGS = "str name, float[] numbers, int[] tuning"
+
+_forward = _core.activation_forward
+_increment_version = torch._C._increment_version
+
+
+def _value(x: Tensor, name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
+    result = empty_like(x)
+    _forward(name, numbers, tuning, (result,), (x,))
+    return result
+
+
+def _gradient(x: Tensor, grad: Tensor, name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
+    result = empty_like(x)
+    _core.activation_backward(name, numbers, tuning, (result,), (x, grad))
+    return result
+
+
+def _save(ctx: Any, args: tuple[Any, ...], result: Tensor) -> None:
+    x, *ctx.settings = args
+    # The next layer keeps ReLU's result anyway.
+    ctx.save_for_backward(result if ctx.settings[0] == "relu" else x)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return chain(*ctx.saved_tensors, grad, *ctx.settings), None, None, None
+
+
+def _save_both(ctx: Any, args: tuple[Any, ...], _: Tensor) -> None:
+    x, grad, *ctx.settings = args
+    ctx.save_for_backward(x, grad)
+
+
+def _double_backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+    x, grad = ctx.saved_tensors
+    name, numbers, _ = ctx.settings
+    if name in CURVATURES:
+        curvature = CURVATURES[name](x.to(torch.promote_types(x.dtype, torch.float32)), *numbers)
+        through_x = (curvature * outer * grad).to(x.dtype)
+    else:
+        through_x = torch.zeros_like(x)
+    return through_x, chain(x, outer, *ctx.settings), None, None, None
+
+
+activate = define_op(
+    "activation",
+    f"(Tensor x, {SETTINGS}) -> Tensor",
+    _value,
+    fake=lambda x, *_: empty_like(x),
+    save=_save,
+    backward=_backward,
+)
+
+# grad times the slope at x.
+chain = define_op(
+    "activation_backward",
+    f"(Tensor x, Tensor grad, {SETTINGS}) -> Tensor",
+    _gradient,
+    fake=lambda x, *_: empty_like(x),
+    save=_save_both,
+    backward=_double_backward,
+)
+
+
+def _write(
+    out: Tensor, inputs: Sequence[Tensor], name: str, numbers: Numbers, tuning: Tuning
+) -> None:
+    """No inputs means in place."""
+    if out.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError(f"{name}: cannot write to an inference tensor outside inference mode")
+    _core.activation_into(name, numbers, tuning, (out,), inputs or (out,))
+
+
+torch.library.custom_op(
+    "varlen::activation_into",
+    _write,
+    mutates_args=("out",),
+    schema=f"(Tensor(a!) out, Tensor[] inputs, {SETTINGS}) -> ()",
+).register_fake(lambda *_: None)
+_registered_write = torch.ops.varlen.activation_into.default
+
+
+class _InPlace(torch.autograd.Function):
+    """Only the bookkeeping: autograd refuses a leaf after `forward`, too late to have written."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, before: Tensor | None, *settings: Any) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x if before is None else before)
+        ctx.settings = settings
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *_backward(ctx, grad), None
+
+
+def activate_in_place(x: Tensor, name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
+    way = route((x,))
+    if way == DIRECT:
+        _write(x, (), name, numbers, tuning)
+        _increment_version((x,))
+    elif way == AUTOGRAD:
+        if 0 in x.stride():  # Refused before x's history changes, if it is expanded.
+            x.add_(0)
+        # These keep the sign, which is all that their slope depends on. The rest need x as it was.
+        keeps_slope = name == "relu" or (name == "leaky_relu" and numbers[0] >= 0)
+        _InPlace.apply(x, None if keeps_slope else x.clone(), name, numbers, tuning)
+        _write(x, (), name, numbers, tuning)
+    elif x.requires_grad and torch.is_grad_enabled():
+        x.copy_(activate(x.clone(), name, numbers, tuning))
+    else:
+        _registered_write(x, [], name, numbers, tuning)
+    return x
+
+
+def activate_into(out: Tensor, inputs: Sequence[Tensor], name: str, numbers: Numbers) -> Tensor:
+    """torch's `out=`, for any number of inputs."""
+    tensors = (out, *inputs)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise RuntimeError(f"{name}: out= does not support autograd, but a tensor requires grad")
+    shape = (inputs if len(inputs) == 1 else torch.broadcast_tensors(*inputs))[0].shape
+    if out.shape != shape:
+        if out.numel():
+            raise ValueError(f"{name}: out has shape {[*out.shape]}, the result {[*shape]}")
+        out.resize_(shape)
+    if route(tensors) == DIRECT:
+        _write(out, inputs, name, numbers, ())
+        _increment_version((out,))
+    else:
+        _registered_write(out, list(inputs), name, numbers, ())
+    return out
