@@ -1,0 +1,126 @@
+"""Checks a flat batch on its way into a model, and stops the model from building a mask for it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from varlen.model.families import FAMILIES
+from varlen.model.interface import NO_MASK_SHAPE, OVER_EAGER, OVER_SDPA
+
+_CACHES = ("past_key_values", "cache")  # the keyword's name depends on the transformers version
+
+
+@dataclass(frozen=True)
+class FlatInputs:
+    """A forward pre-hook for the base model. Batches that are not flat pass untouched."""
+
+    model_name: str
+    pools: bool  # whether the model's head gives one result for a whole row
+
+    def __call__(
+        self, base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if kwargs.get("cu_seq_lens_q") is None:
+            bounds = _bounds_from_positions(kwargs)
+            if bounds is None:
+                return None
+            kwargs = kwargs | bounds
+        config: Any = base.config
+        ids = args[0] if args else kwargs.get("input_ids")
+        tokens = kwargs["inputs_embeds"] if ids is None else ids
+        self._check(config, tokens, kwargs)
+
+        cu_seqlens = kwargs["cu_seq_lens_q"].to(tokens.device, torch.int32)
+        longest = kwargs.get("max_length_q")
+        longest = int(cu_seqlens.diff().max() if longest is None else longest)
+        positions = kwargs.get("position_ids")
+        if positions is None:
+            positions = _positions_from_bounds(cu_seqlens, tokens.shape[1])
+        self._check_length(config, longest, positions)
+        if FAMILIES[config.model_type].positions_after_padding:
+            positions = _after_padding(positions, ids, config.pad_token_id)
+        return args, kwargs | {
+            "attention_mask": tokens.new_empty(NO_MASK_SHAPE, dtype=torch.bool),
+            "position_ids": positions,
+            "cu_seq_lens_q": cu_seqlens,
+            "max_length_q": longest,
+            "use_cache": False,
+        }
+
+    def _check(self, config: Any, tokens: Tensor, kwargs: dict[str, Any]) -> None:
+        bounds = kwargs["cu_seq_lens_q"]
+        if self.pools:
+            cause = 'its head gives one result a row; use layout="padded"'
+        elif config._attn_implementation not in (OVER_SDPA, OVER_EAGER):
+            cause = f"its attention was set to {config._attn_implementation!r}; patch it again"
+        elif tokens.shape[0] != 1:
+            cause = f"a flat batch has one row, and this has {tokens.shape[0]}"
+        elif kwargs.get("attention_mask") is not None:
+            cause = "cu_seq_lens_q marks the samples, so there must be no attention_mask"
+        elif any(kwargs.get(name) is not None for name in _CACHES):
+            cause = "a key-value cache cannot hold several samples in a row"
+        elif kwargs.get("output_attentions"):
+            cause = 'attention weights exist only with layout="padded"'
+        elif bounds.is_cpu and not torch.compiler.is_compiling() and bounds[-1] != tokens.shape[1]:
+            cause = (
+                f"cu_seq_lens_q ends at {int(bounds[-1])}, but there are {tokens.shape[1]} tokens"
+            )
+        else:
+            return
+        raise ValueError(f"{self.model_name} cannot take this flat batch: {cause}")
+
+    def _check_length(self, config: Any, longest: int, positions: Tensor) -> None:
+        limit, cause = length_limit(config)
+        # With fixed shapes `longest` is only a bound, so the positions have the last word.
+        if limit is not None and longest > limit and (found := int(positions.max()) + 1) > limit:
+            raise ValueError(
+                f"{self.model_name} cannot take a sample of {found} tokens: {cause}. "
+                f"Give the loader max_length={limit} and an overlong policy"
+            )
+
+
+def length_limit(config: Any) -> tuple[int | None, str]:
+    """The longest sample that a flat batch may hold, and why."""
+    family = FAMILIES[config.model_type]
+    if family.learned_positions:
+        reserved = config.pad_token_id + 1 if family.positions_after_padding else 0
+        limit = config.max_position_embeddings - reserved
+        return limit, f"it has learned {limit} positions"
+    rope = getattr(config, "rope_parameters", None) or {}
+    for kind in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if kind.get("rope_type") in ("dynamic", "longrope"):
+            limit = config.max_position_embeddings
+            if kind["rope_type"] == "longrope":
+                limit = kind["original_max_position_embeddings"]
+            return limit, f"past {limit} its rotary frequencies change for the whole batch"
+    return None, ""
+
+
+def _bounds_from_positions(kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """Other libraries mark a flat batch only by positions that restart from 0."""
+    positions = kwargs.get("position_ids")
+    if positions is None or positions.ndim != 2 or len(positions) != 1:
+        return None
+    if any(kwargs.get(name) is not None for name in ("attention_mask", *_CACHES)):
+        return None
+    restarts = (positions[0, 1:] == 0).nonzero()[:, 0] + 1
+    if len(restarts) == 0:
+        return None
+    ends = restarts.new_tensor([0, positions.shape[1]])
+    return {"cu_seq_lens_q": torch.cat([ends[:1], restarts, ends[1:]])}
+
+
+def _positions_from_bounds(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    starts = cu_seqlens[:-1].repeat_interleave(cu_seqlens.diff(), output_size=tokens)
+    return (torch.arange(tokens, device=cu_seqlens.device) - starts)[None]
+
+
+def _after_padding(positions: Tensor, ids: Tensor | None, padding_id: int) -> Tensor:
+    if ids is None:
+        return positions + (padding_id + 1)
+    real = (ids != padding_id).long()
+    seen = real.cumsum(1)
+    starts = (torch.arange(ids.shape[1], device=ids.device) - positions).clamp(min=0)
+    return (seen - (seen - real).gather(1, starts)) * real + padding_id

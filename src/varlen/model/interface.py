@@ -1,0 +1,59 @@
+"""Our attention as `transformers` calls it. Only a model whose config names it is affected."""
+
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from varlen.model.attention import Options, attend
+
+# Batches that are not flat go on to the stock attention. Models that ran "eager" stay on it, since
+# only it returns attention weights and caps scores.
+OVER_SDPA = "varlen"
+OVER_EAGER = "varlen_eager"
+
+# A flat batch carries an empty mask of this shape: transformers takes one of four dimensions as
+# ready, and so builds no tokens × tokens mask.
+NO_MASK_SHAPE = (1, 1, 0, 0)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **kwargs: Any,
+) -> Any:
+    cu_seqlens = kwargs.get("cu_seq_lens_q")
+    if cu_seqlens is None:
+        if attention_mask is not None and attention_mask.shape == NO_MASK_SHAPE:
+            raise RuntimeError(
+                f"{type(module).__name__} did not receive cu_seq_lens_q, so samples would attend "
+                "to each other; each layer above it must pass its keywords on"
+            )
+        return _stock_attention(module)(module, query, key, value, attention_mask, **kwargs)
+    causal = kwargs.get("is_causal")
+    options = Options(
+        causal=bool(module.is_causal if causal is None else causal),
+        scale=kwargs.get("scaling"),
+        window=kwargs.get("sliding_window"),
+        dropout=kwargs.get("dropout", 0.0),
+        softcap=kwargs.get("softcap"),
+    )
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return attend(query, key, value, cu_seqlens, kwargs["max_length_q"], options)[None], None
+
+
+def _stock_attention(module: Any) -> Any:
+    if module.config._attn_implementation == OVER_SDPA:
+        return _ATTENTIONS["sdpa"]
+    homes = (sys.modules[cls.__module__] for cls in type(module).__mro__)
+    return next(filter(None, (getattr(home, "eager_attention_forward", None) for home in homes)))
+
+
+_ATTENTIONS = AttentionInterface()
+for _name, _stock in ((OVER_SDPA, "sdpa"), (OVER_EAGER, "eager")):
+    AttentionInterface.register(_name, _attention)
+    AttentionMaskInterface.register(_name, AttentionMaskInterface()[_stock])

@@ -1,0 +1,70 @@
+"""`varlen.patch`."""
+
+import copy
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from varlen.model.families import family_of, find_transformer
+from varlen.model.flat_inputs import FlatInputs
+from varlen.model.fusing import fuse
+from varlen.model.interface import OVER_EAGER, OVER_SDPA
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_POOLING_HEADS = (
+    "ForSequenceClassification",
+    "ForMultipleChoice",
+    "ForNextSentencePrediction",
+    "ForQuestionAnswering",
+    "BertForPreTraining",
+    "DoubleHeadsModel",
+)
+
+
+def patch(model: Model) -> Model:
+    """Changes a Hugging Face model in place to take flat batches, and returns it.
+
+    In a flat batch (`input_ids` `[1, T]` with `cu_seq_lens_q`) each sample then gets the logits and
+    gradients that it would get alone. Activations, gated MLPs, RMS norms and rotary embeddings run
+    on varlen's kernels. A model whose samples cannot be kept apart is a `ValueError`.
+
+        model = varlen.patch(AutoModelForCausalLM.from_pretrained(name))
+        model(**next(iter(loader))).loss.backward()
+    """
+    transformer = find_transformer(model)
+    family = family_of(transformer)
+    _use_our_attention(transformer)
+    base = transformer.base_model
+    if not any(isinstance(hook, FlatInputs) for hook in base._forward_pre_hooks.values()):
+        pools = any(cls.__name__.endswith(_POOLING_HEADS) for cls in type(transformer).__mro__)
+        hook = FlatInputs(type(transformer).__name__, pools)
+        base.register_forward_pre_hook(hook, with_kwargs=True)
+    if transformer.can_generate() and "_loss_function" not in vars(transformer):
+        transformer.loss_function = _mean_or_zero
+    fuse(transformer, family)
+    return model
+
+
+def _use_our_attention(transformer: Any) -> None:
+    shared = transformer.config
+    if shared._attn_implementation in (OVER_SDPA, OVER_EAGER):
+        return
+    # Models built from one config object share it, and the others must not change.
+    own = copy.deepcopy(shared)
+    eager = shared._attn_implementation == "eager" or getattr(own, "attn_logit_softcapping", None)
+    own._attn_implementation = OVER_EAGER if eager else OVER_SDPA
+    for module in transformer.modules():
+        if vars(module).get("config") is shared:
+            module.config = own
+
+
+def _mean_or_zero(logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Any:
+    """The stock loss, but 0 in place of NaN for a batch with no loss tokens."""
+    if kwargs.get("num_items_in_batch") is None:
+        targets = kwargs.get("shift_labels")
+        targets = labels[..., 1:] if targets is None else targets
+        count = (targets != kwargs.get("ignore_index", -100)).sum()
+        kwargs["num_items_in_batch"] = count.clamp(min=1)
+    return ForCausalLMLoss(logits, labels, vocab_size, **kwargs)

@@ -1,0 +1,84 @@
+"""RMS norm in one pass each way, saving only its input."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from varlen import _core
+from varlen._dispatch import define_op
+
+
+def _allocate(
+    x: Tensor, weight: Tensor, epsilon: float, offset: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    rows = x.numel() // x.shape[-1]
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, dtype=torch.float32)
+
+
+def _run(
+    x: Tensor, weight: Tensor, epsilon: float, offset: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    y, scales = _allocate(x, weight, epsilon, offset, dtype)
+    _core.rms_norm(x.contiguous(), weight.contiguous(), epsilon, offset, y, scales)
+    return y, scales
+
+
+def _allocate_grads(
+    grad: Tensor, x: Tensor, weight: Tensor, scales: Tensor, offset: float
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), scales.new_empty(weight.shape)
+
+
+def _run_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, scales: Tensor, offset: float
+) -> tuple[Tensor, Tensor]:
+    x_grad = x.new_empty(x.shape)
+    bands = scales.new_empty(-(-scales.shape[0] // _core.NORM_BAND), x.shape[-1])
+    _core.rms_norm_backward(
+        x.contiguous(), weight.contiguous(), offset, grad.contiguous(), scales, x_grad, bands
+    )
+    return x_grad, bands.sum(0)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, weight, ctx.epsilon, ctx.offset, _ = inputs
+    ctx.save_for_backward(x, weight, output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 5
+    x, weight, scales = ctx.saved_tensors
+    if not torch.is_grad_enabled():
+        return *_rms_norm_backward(grad, x, weight, scales, ctx.offset), None, None, None
+    # A higher derivative is wanted, so the same formula is spelled in differentiable ops.
+    scale = (x.float().square().mean(-1, keepdim=True) + ctx.epsilon).rsqrt()
+    unit, unit_grad = x * scale, grad * (weight.float() + ctx.offset)
+    x_grad = (unit_grad - unit * (unit_grad * unit).mean(-1, keepdim=True)) * scale
+    return x_grad, (grad * unit).sum_to_size(weight.shape), None, None, None
+
+
+_rms_norm = define_op(
+    "rms_norm",
+    "(Tensor x, Tensor weight, float epsilon, float offset, ScalarType dtype) -> (Tensor, Tensor)",
+    _run,
+    fake=_allocate,
+    save=_save,
+    backward=_backward,
+)
+_rms_norm_backward = define_op(
+    "rms_norm_backward",
+    "(Tensor grad, Tensor x, Tensor weight, Tensor scales, float offset) -> (Tensor, Tensor)",
+    _run_backward,
+    fake=_allocate_grads,
+)
+
+
+def rms_norm(
+    x: Tensor, weight: Tensor, epsilon: float, offset: float, dtype: torch.dtype
+) -> Tensor:
+    """`x / rms(x) * (offset + weight)` as `dtype`; `x` and `weight` have that dtype or float32."""
+    return _rms_norm(x, weight, epsilon, offset, dtype)[0]  # type: ignore[no-any-return]

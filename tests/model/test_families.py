@@ -1,0 +1,88 @@
+"""Every family that `patch` accepts, against the unpatched model on each sample alone."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import varlen
+from tests.model.tiny import (
+    ENCODERS,
+    flat_batch,
+    gradients,
+    random_samples,
+    relative_error,
+    tiny_model,
+)
+from varlen.model.families import FAMILIES
+from varlen.model.loss import SummedLoss
+
+
+def some_labels(samples):
+    labels = [sample.roll(3) for sample in samples]
+    for row in labels:
+        row[::3] = -100
+    return labels
+
+
+def alone(model, samples, labels):
+    shift = int(model.config.model_type not in ENCODERS)
+    logits = [model(input_ids=sample[None]).logits[0] for sample in samples]
+    loss = sum(
+        F.cross_entropy(row[: len(row) - shift], target[shift:], reduction="sum")
+        for row, target in zip(logits, labels, strict=True)
+    )
+    return torch.cat(logits), loss
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_a_flat_batch_equals_its_samples_alone(model_type, device):
+    stock = tiny_model(model_type).to(device)
+    patched = varlen.patch(copy.deepcopy(stock))
+    samples = random_samples(device=device)
+    labels = some_labels(samples)
+    logits, loss = alone(stock, samples, labels)
+    expected = gradients(stock, loss / len(logits))
+
+    batch = flat_batch(samples) | {"labels": torch.cat(labels)[None]}
+    output = patched(**batch)
+    assert_close(output.logits[0], logits, atol=1e-4, rtol=1e-4)
+    for summed in (output.loss * (batch["labels"] != -100).sum(), SummedLoss(patched)(batch)):
+        assert_close(summed, loss, atol=1e-4, rtol=1e-5)
+        assert_close(gradients(patched, summed / len(logits)), expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_padded_batches_give_what_they_gave(model_type):
+    stock = tiny_model(model_type, attention="eager" if model_type == "gemma2" else "sdpa")
+    patched = varlen.patch(copy.deepcopy(stock))
+    ids = torch.stack(random_samples([12] * 3))
+    mask = torch.arange(12) < torch.tensor([[12], [3], [8]])
+    with torch.no_grad():
+        actual, expected = (model(ids, attention_mask=mask).logits for model in (patched, stock))
+    assert_close(actual[mask], expected[mask], atol=1e-4, rtol=1e-4)
+    assert list(patched.state_dict()) == list(stock.state_dict())
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "mistral", "qwen3", "gemma2", "gpt2", "modernbert"]
+)
+def test_bf16_is_as_close_to_fp32_as_the_stock_model_is(model_type, autocast, device):
+    exact = tiny_model(model_type).to(device)
+    samples = random_samples(device=device)
+    labels = some_labels(samples)
+    batch = flat_batch(samples) | {"labels": torch.cat(labels)[None]}
+    stock = copy.deepcopy(exact) if autocast else copy.deepcopy(exact).bfloat16()
+    patched = varlen.patch(copy.deepcopy(stock))
+
+    def gradient(model, loss):
+        return torch.cat([grad.flatten() for grad in gradients(model, loss).values()])
+
+    expected = gradient(exact, alone(exact, samples, labels)[1])
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        losses = alone(stock, samples, labels)[1], SummedLoss(patched)(batch)
+    stock_error = relative_error(gradient(stock, losses[0]), expected)
+    assert relative_error(gradient(patched, losses[1]), expected) < 1.5 * stock_error < 0.3

@@ -1,0 +1,133 @@
+"""The norm, rotary and output-layer kernels against fp64 formulas."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from tests.model.tiny import relative_error
+from varlen.model import output_layer
+from varlen.model.output_layer import linear_cross_entropy
+from varlen.model.rms_norm import rms_norm
+from varlen.model.rotary import rotate
+
+pytestmark = pytest.mark.cpu_levels
+
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def randn(*shape, dtype, device, scale=1.0):
+    return (scale * torch.randn(*shape)).to(device, dtype).requires_grad_()
+
+
+def widened(*tensors):
+    return [None if t is None else t.detach().double().requires_grad_() for t in tensors]
+
+
+def assert_rounded(actual, expected, roundings=1):
+    assert actual.shape == expected.shape
+    bound = max(
+        roundings * torch.finfo(actual.dtype).eps / 2, 2e-6 if actual.itemsize < 8 else 1e-13
+    )
+    assert actual.numel() == 0 or relative_error(actual.detach(), expected.detach()) < bound
+
+
+def plain_rms_norm(x, weight, offset):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * (offset + weight)
+
+
+@pytest.mark.parametrize("shape", [(2, 300, 128), (13, 37), (9, 4104), (0, 8)])
+@pytest.mark.parametrize(
+    "dtypes", [(F32, F32, F32), (BF16, BF16, BF16), (F32, F32, BF16), (F16, F32, F16)], ids=str
+)
+def test_rms_norm(shape, dtypes, device):
+    x = randn(*shape, dtype=dtypes[0], device=device, scale=3)
+    weight = randn(shape[-1], dtype=dtypes[1], device=device)
+    exact = widened(x, weight)
+    actual, expected = rms_norm(x, weight, 1e-5, 1.0, dtypes[2]), plain_rms_norm(*exact, 1.0)
+    assert actual.dtype == dtypes[2]
+    assert_rounded(actual, expected)
+    grad = torch.randn_like(actual)
+    actual.backward(grad)
+    expected.backward(grad.double())
+    assert_rounded(x.grad, exact[0].grad)
+    if x.numel():
+        assert_rounded(weight.grad, exact[1].grad)
+    else:
+        assert not weight.grad.any()
+
+
+def test_rms_norm_has_a_second_derivative(device):
+    inputs = randn(5, 24, dtype=F32, device=device), randn(24, dtype=F32, device=device)
+    exact = widened(*inputs)
+    for y, tensors in (
+        (rms_norm(*inputs, 1e-5, 0.0, F32), inputs),
+        (plain_rms_norm(*exact, 0), exact),
+    ):
+        first = torch.autograd.grad(y.sin().sum(), tensors, create_graph=True)
+        sum(grad.square().sum() for grad in first).backward()
+    for actual, expected in zip(inputs, exact, strict=True):
+        assert_close(actual.grad, expected.grad.float(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [6, 64, 80])
+@pytest.mark.parametrize("dtypes", [(F32, F32), (BF16, BF16), (F16, F32)], ids=str)
+def test_rotate_is_a_complex_product(width, dtypes, device):
+    heads = [randn(301, count, width, dtype=dtypes[0], device=device) for count in (6, 2)]
+    angles = torch.rand(301, width // 2, device=device).repeat(1, 2) * 7
+    cos, sin = angles.cos().to(dtypes[1]), angles.sin().to(dtypes[1])
+    turn = torch.complex(cos.double(), sin.double())[:, None, : width // 2]
+    turned = rotate(*heads, cos, sin, False)
+    grads = [torch.randn_like(tensor) for tensor in turned]
+    torch.autograd.backward(turned, grads)
+    for x, exact, actual, grad in zip(heads, widened(*heads), turned, grads, strict=True):
+        product = torch.complex(*exact.chunk(2, -1)) * turn
+        expected = torch.cat([product.real, product.imag], -1)
+        expected.backward(grad.double())
+        assert_rounded(actual, expected)
+        assert_rounded(x.grad, exact.grad)
+
+
+@pytest.mark.parametrize(("vocabulary", "softcap"), [(3, None), (1003, 2.0), (20000, None)])
+@pytest.mark.parametrize("dtype", [torch.float64, F32, BF16, F16], ids=str)
+def test_linear_cross_entropy(vocabulary, softcap, dtype, device, monkeypatch):
+    monkeypatch.setitem(output_layer._CHUNK_ROWS, device.type, 16)
+    inputs = [
+        randn(37, 8, dtype=dtype, device=device),
+        randn(vocabulary, 8, dtype=dtype, device=device, scale=0.4),
+        randn(vocabulary, dtype=dtype, device=device),
+    ]
+    targets = torch.randint(vocabulary, (37,), device=device)
+    targets[:2] = torch.tensor([0, vocabulary - 1])
+    exact = widened(*inputs)
+    logits = F.linear(*exact)
+    logits = logits if softcap is None else (logits / softcap).tanh() * softcap
+    expected = F.cross_entropy(logits, targets, reduction="sum")
+    actual = linear_cross_entropy(*inputs, targets, softcap)
+    assert_close(actual.double(), expected, rtol=4 * torch.finfo(dtype).eps, atol=0)
+    (actual * 0.5).backward()
+    (expected * 0.5).backward()
+    for tensor, reference in zip(inputs, exact, strict=True):
+        assert_rounded(tensor.grad, reference.grad, roundings=6)
+
+
+def test_huge_logits_do_not_overflow_and_nan_is_kept(device):
+    weight = torch.tensor([[1e4], [-1e4], [9990.0]], device=device)
+    hidden, target = torch.ones(1, 1, device=device), torch.tensor([1], device=device)
+    assert linear_cross_entropy(hidden, weight, None, target, None).item() == pytest.approx(2e4)
+    weight[2] = torch.nan
+    assert linear_cross_entropy(hidden, weight, None, target, None).isnan()
+
+
+def test_a_label_past_the_vocabulary_is_never_an_address(device):
+    inputs = torch.ones(1, 2), torch.ones(5, 2), torch.zeros(5), torch.tensor([5])
+    if device.type == "cuda":
+        assert linear_cross_entropy(*(tensor.cuda() for tensor in inputs), None).isnan()
+    else:
+        with pytest.raises(ValueError, match="a label is 5, but the model's vocabulary has 5"):
+            linear_cross_entropy(*inputs, None)
