@@ -79,7 +79,7 @@ def _attend_by_groups(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens: Tensor, options: Options
 ) -> Tensor:
     groups = LengthGroups.of(cu_seqlens)
-    blocks = zip(*map(groups.pad, (query, key, value)), groups.lengths, strict=True)
+    blocks = zip(groups.pad(query), groups.pad(key), groups.pad(value), groups.lengths, strict=True)
     return groups.cat([_attend_padded(*block, options) for block in blocks])
 
 

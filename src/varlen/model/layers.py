@@ -26,17 +26,17 @@ class Layer(nn.Module):
         return _blank, made.__bases__, self.__getstate__()
 
 
-def mix_in(module: nn.Module, mixin: type[Layer]) -> None:
+def mix_in(module: Any, mixin: type) -> None:
     """Gives one module the mixin's forward. Its class keeps its name, and stays a subclass."""
-    module.__class__ = _mixed(mixin, type(module))
+    module.__class__ = _mixed(mixin, module.__class__)
 
 
 @functools.cache
-def _mixed(mixin: type[Layer], stock: type[nn.Module]) -> Any:
+def _mixed(mixin: type, stock: type) -> Any:
     return type(stock.__name__, (mixin, stock), {"__module__": stock.__module__})
 
 
-def _blank(mixin: type[Layer], stock: type[nn.Module]) -> Any:
+def _blank(mixin: type, stock: type) -> Any:
     return object.__new__(_mixed(mixin, stock))
 
 

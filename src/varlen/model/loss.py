@@ -44,13 +44,14 @@ class SummedLoss(nn.Module):
             positions = labelled.flatten().nonzero()[:, 0]
         hidden = self._family.head(model, _select_rows(hidden, positions - self._shift))
         output = model.get_output_embeddings()
-        return linear_cross_entropy(
+        loss: Tensor = linear_cross_entropy(
             hidden,
             output.weight,
             output.bias,
             labels.flatten()[positions],
             getattr(model.config, "final_logit_softcapping", None),
         )
+        return loss
 
 
 class _SelectRows(torch.autograd.Function):
@@ -64,7 +65,7 @@ class _SelectRows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.new_zeros(ctx.shape).index_copy_(0, *ctx.saved_tensors, grad), None
+        return grad.new_zeros(ctx.shape).index_copy_(0, ctx.saved_tensors[0], grad), None
 
 
 _select_rows = _SelectRows.apply
