@@ -1,0 +1,114 @@
+"""Spreads a model over the ranks with FSDP2, from the one whole copy that rank 0 holds."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from varlen.train.weights import Weights, transformer_blocks
+from varlen.train.world import World
+
+
+def configure_hsdp_gradient_sync(model: Any, is_last_step: bool) -> None:
+    """Makes the replicas of a `fully_shard` model all-reduce only in a step's last backward pass.
+
+    for batch in loader:
+        configure_hsdp_gradient_sync(model, batch.ends_step)
+        model(**batch).loss.backward()
+    """
+    model.set_is_last_backward(is_last_step)
+    model.set_requires_all_reduce(is_last_step)
+
+
+class ShardedWeights(Weights):
+    """Each block is a group of its own. The rest, with embeddings and head, is `root`'s group.
+
+    Only rank 0's model has values; the others' parameters are on the meta device. The blocks are
+    sent and sharded one at a time, so no other rank, and no GPU, ever holds the whole model.
+    """
+
+    def __init__(self, root: nn.Module, model: nn.Module, world: World, dtype: torch.dtype) -> None:
+        # The inputs are left alone: a regression's labels must not be rounded to 16 bits.
+        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        _mirror_first_rank(model, world)
+        for unit in [*transformer_blocks(model), root]:
+            _receive_parameters(unit, world.device)
+            fully_shard(unit, mesh=world.mesh, mp_policy=policy)
+        self._root: Any = root
+        self._model = model
+        self.masters = dict(model.named_parameters())
+        for buffer in self.buffers().values():
+            dist.broadcast(buffer, 0)
+
+    def before_batch(self, ends_step: bool) -> None:
+        configure_hsdp_gradient_sync(self._root, ends_step)
+
+    def refresh(self) -> None:
+        # A forward pass with no backward pass leaves the root's group gathered.
+        self._root.reshard()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows of a tensor, sharing its memory."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+@contextlib.contextmanager
+def parameters_on_meta() -> Iterator[None]:
+    """Modules made in here get parameters without memory, but real buffers."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:
+            return None
+        return nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        yield
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For each parameter's name, the first name of the same tensor; tied ones have several."""
+    first: dict[Tensor, str] = {}
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: first.setdefault(parameter, name) for name, parameter in named}
+
+
+def _mirror_first_rank(model: nn.Module, world: World) -> None:
+    """What is tied can depend on the weights' values, which rank 0 alone has seen."""
+    names, kinds = world.on_first(
+        lambda: (
+            first_names(model),
+            {name: (p.shape, p.requires_grad) for name, p in model.named_parameters()},
+        )
+    )
+    if world.rank != 0:
+        empty = {
+            name: nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta"), trains)
+            for name, (shape, trains) in kinds.items()
+        }
+        for name, first in names.items():
+            _set_parameter(model, name, empty[first])
+
+
+def _receive_parameters(unit: nn.Module, device: torch.device) -> None:
+    received: dict[Tensor, nn.Parameter] = {}
+    for name, parameter in list(unit.named_parameters(remove_duplicate=False)):
+        if isinstance(parameter, DTensor):
+            continue
+        if parameter not in received:
+            values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+            if not parameter.is_meta:
+                values.copy_(parameter.data)
+            dist.broadcast(values, 0)
+            received[parameter] = nn.Parameter(values, parameter.requires_grad)
+        _set_parameter(unit, name, received[parameter])
+
+
+def _set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(module.get_submodule(owner), attribute, parameter)
