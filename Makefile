@@ -7,7 +7,7 @@ CLANG_FORMAT ?= clang-format-14
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help build demo test sanitize lint format bench clean
+.PHONY: help build demo test sanitize lint format bench wheel clean
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
@@ -57,6 +57,10 @@ format: .venv/lint.group  ## Format all code
 
 bench: build .venv/test.group .venv/bench.group  ## Run the benchmarks; ONLY="ragged loader" picks some
 	$(BIN)/python -m benchmarks $(ONLY)
+
+wheel: build  ## Build a wheel into dist/
+	rm -f dist/*.whl
+	$(BIN)/uv build --quiet --wheel --python $(BIN)/python --no-build-isolation -Cbuild-dir=build/module
 
 clean:  ## Remove what was built
 	rm -rf build dist src/varlen/_core.pyi
