@@ -30,9 +30,9 @@ class Store:
     """Tokenized samples on disk, as a picklable map-style dataset.
 
     `path` is a folder that `prepare` wrote, or the prefix of a Megatron `.bin`/`.idx` pair. Opening
-    reads no samples. `store[i]` holds `input_ids`, int64 `[length]`, and `labels`: int64 `[length]`,
-    unshifted and -100 where there is no loss, or the one label as a 0-d tensor. A pair of texts also
-    has `token_type_ids`.
+    reads no samples. `store[i]` holds `input_ids`, int64 `[length]`, and `labels`: as long,
+    unshifted and -100 where there is no loss, or the one label as a 0-d tensor. A pair of texts
+    also has `token_type_ids`.
 
         store = Store("train.store")
         print(len(store), store.num_tokens, store.decode(store[0]["input_ids"]))

@@ -1,0 +1,93 @@
+import sys
+from contextlib import redirect_stderr
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _option(panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+def _column(help: str) -> Any:
+    return _option("What to read", help, metavar="COL")
+
+
+def _unescape(text: str) -> str:
+    """A shell makes it hard to type a line break."""
+    return "\\".join(part.replace("\\n", "\n").replace("\\t", "\t") for part in text.split("\\\\"))
+
+
+def prepare(
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files, folders or globs.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The store to write.")],
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help='A hub name, a folder, a tokenizer.json, or "bytes".'),
+    ] = None,
+    text: Annotated[str | None, _column("A text, with loss on every token.")] = None,
+    prompt: Annotated[str | None, _column("A prompt, which carries no loss.")] = None,
+    completion: Annotated[str | None, _column("The prompt's completion.")] = None,
+    separator: Annotated[
+        str,
+        _option("What to read", "Goes between the two; \\n and \\t are understood.", metavar="S"),
+    ] = "",
+    messages: Annotated[str | None, _column("A chat, with loss on the assistant's turns.")] = None,
+    text_pair: Annotated[str | None, _column("A second text, for --label.")] = None,
+    label: Annotated[str | None, _column("One label: an integer, a float or a class name.")] = None,
+    tokens: Annotated[str | None, _column('Ready ids, with a "labels" column if present.')] = None,
+    label_type: Annotated[
+        str | None, _option("Labels", "integer, float or class.", metavar="TYPE")
+    ] = None,
+    classes: Annotated[
+        str | None,
+        _option(
+            "Labels", "Names in order (a,b,c), or a store to share them with.", metavar="NAMES"
+        ),
+    ] = None,
+    chat_template: Annotated[
+        str | None,
+        _option("Tokens", "A Jinja template, in place of the tokenizer's.", metavar="FILE"),
+    ] = None,
+    eos: Annotated[bool, _option("Tokens", "Append the end token (the default).")] = True,
+    parse_special_tokens: Annotated[
+        bool,
+        _option(
+            "Tokens", "Read a special token's spelling as that token.", "--parse-special-tokens"
+        ),
+    ] = False,
+    format: Annotated[
+        str | None,
+        _option("Files", "json, csv, parquet, arrow, lines or files.", "--format", metavar="KIND"),
+    ] = None,
+    encoding: Annotated[
+        str | None, _option("Files", "For files that are not Unicode: cp1252, say.", metavar="NAME")
+    ] = None,
+    delimiter: Annotated[
+        str | None, _option("Files", "A table's separator.", metavar="CHAR")
+    ] = None,
+    quotes: Annotated[
+        bool | None, _option("Files", "Whether a table's fields may be quoted.")
+    ] = None,
+    on_error: Annotated[
+        str, typer.Option(metavar="stop|skip", help="What a bad row does.")
+    ] = "stop",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a store that differs.")
+    ] = False,
+    shard_mb: Annotated[
+        float, typer.Option(metavar="N", help="MiB of input for each shard, roughly.")
+    ] = 32,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only errors.")] = False,
+) -> None:
+    """Tokenize files into a store. Without named columns, usual names are looked for."""
+    options = dict(locals())
+    options |= {"separator": _unescape(separator), "delimiter": delimiter and _unescape(delimiter)}
+    import varlen
+
+    # Here the summary is the result, so it goes to stdout.
+    with redirect_stderr(sys.stdout):
+        varlen.prepare(**options)

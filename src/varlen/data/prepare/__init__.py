@@ -1,0 +1,10 @@
+"""From files or tables to a token store.
+
+inputs/ cuts the input into units, and reads each as blocks of rows. samples.py turns a block into
+samples, on many threads, with tokenizer/. shards.py writes a unit's samples into the work folder,
+and publish.py makes a store of all units.
+"""
+
+from varlen.data.prepare.api import prepare
+
+__all__ = ["prepare"]

@@ -1,0 +1,67 @@
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from varlen.data.prepare.options import Columns, Format, LabelOptions, Options, Reading
+from varlen.data.store import Store
+from varlen.data.store.manifest import LabelType
+
+
+def prepare(
+    files: Any,
+    out: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    text: str | None = None,
+    prompt: str | None = None,
+    completion: str | None = None,
+    separator: str = "",
+    messages: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    text_pair: str | None = None,
+    label: str | None = None,
+    label_type: LabelType | None = None,
+    classes: Sequence[str] | Store | str | os.PathLike[str] | None = None,
+    tokens: str | None = None,
+    eos: bool = True,
+    no_eos: bool = False,
+    parse_special_tokens: bool = False,
+    format: Format | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    quotes: bool | None = None,
+    on_error: Literal["stop", "skip"] = "stop",
+    overwrite: bool = False,
+    shard_mb: float = 32,
+    quiet: bool = False,
+) -> Store:
+    """Tokenizes `files` into a store at `out`, in the input's order, and opens it.
+
+        rows = [{"q": "2 + 2?", "a": "4"}]
+        store = prepare(rows, "sums.store", tokenizer="bytes", prompt="q", completion="a")
+
+    `files` is a path, folder or glob, or a list of those; a `datasets.Dataset`, an Arrow table or
+    a DataFrame; or an iterable of dicts. `tokenizer` is a hub name, a folder, a `tokenizer.json`,
+    a loaded tokenizer or "bytes"; only `tokens` can do without. `text`, `prompt`, `completion`,
+    `messages`, `text_pair`, `label` and `tokens` name columns; with none, usual names are looked
+    for. docs/prepare.md has all options. Notes and the summary go to stderr, unless `quiet`.
+
+    A rerun reuses finished work, and processes that make the same call at once share it.
+    """
+    from varlen.data.prepare.job import Job
+    from varlen.data.prepare.reporter import Reporter
+
+    options = Options(
+        columns=Columns(text, prompt, completion, messages, text_pair, label, tokens),
+        reading=Reading(format, encoding, delimiter, quotes),
+        labels=LabelOptions.of(label_type, classes),
+        separator=separator or "",
+        eos=eos and not no_eos,
+        parse_special_tokens=parse_special_tokens,
+        shard_mb=float(shard_mb),
+        on_error=on_error,
+    )
+    return Job(
+        files, Path(out), tokenizer, chat_template, options, overwrite, Reporter(quiet)
+    ).run()

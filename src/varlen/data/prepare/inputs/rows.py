@@ -1,0 +1,203 @@
+"""Rows as every reader gives them, whatever the format."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from varlen import _core
+from varlen.data.prepare.catted import Catted, offsets_of
+from varlen.data.prepare.columns import ABSENT, Field, Holds
+
+MAX_ROW_BYTES = 256 * 2**20
+TOO_LARGE = f"this row is larger than {MAX_ROW_BYTES >> 20} MiB, which is the limit"
+
+# As CellKind in csrc/rows/rows.h.
+_MISSING, _NULL, _TEXT, _NUMBER, _BOOLEAN, _NESTED = range(6)
+_CELL_NAMES = {_NUMBER: "a number", _BOOLEAN: "true or false", _NESTED: "a list or an object"}
+_WANTED = {
+    Holds.TEXT: "text",
+    Holds.INTEGERS: "a list of integers",
+    Holds.LABEL: "a number or a class name",
+}
+
+Fields = Mapping[str, Field]
+
+
+@dataclass
+class Rows:
+    """Some rows' columns, by role.
+
+    Text and labels are Arrow large strings, integers are Catted, and JSON is a list. A null is
+    null, an empty row or None. A bad row keeps its slot, with anything in it.
+    """
+
+    numbers: NDArray[np.int64]  # Each row's line, say.
+    place: Callable[[int], str]  # Names a number.
+    unreadable: list[tuple[int, str]] = field(default_factory=list)  # These have no slot.
+    columns: dict[str, Any] = field(default_factory=dict)
+    bad: dict[int, str] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def reject(self, index: int | np.integer[Any], cause: str) -> None:
+        self.bad.setdefault(int(index), cause)
+
+    def good(self) -> NDArray[np.bool_]:
+        flags = np.ones(len(self), bool)
+        flags[list(self.bad)] = False
+        return flags
+
+    def problems(self) -> list[str]:
+        found = [(int(self.numbers[index]), cause) for index, cause in self.bad.items()]
+        return [f"{self.place(at)}: {cause}" for at, cause in sorted(found + self.unreadable)]
+
+    def _wrong(self, index: int, wanted: Field, found: str) -> None:
+        self.reject(index, f'column "{wanted.name}" holds {found}, not {_WANTED[wanted.holds]}')
+
+    def from_cells(
+        self, wanted: Field, kinds: NDArray[np.uint8], cells: Catted, lacks: Callable[[int], str]
+    ) -> Any:
+        """A column from what csrc/rows found. `lacks` explains a row without it."""
+        if not wanted.optional:
+            for index in np.flatnonzero(kinds == _MISSING):
+                self.reject(index, lacks(int(index)))
+        strings = cells.as_bytes(pa.large_string())
+        if wanted.holds is Holds.JSON:
+            return self.from_values(wanted, strings.to_pylist())
+        if wanted.holds is Holds.INTEGERS:
+            values, offsets, bad = _core.read_integer_lists(cells.values, cells.offsets)
+            for index in [*bad, *np.flatnonzero(kinds == _NUMBER)]:
+                self._wrong(index, wanted, _brief(strings[index].as_py()))
+            return Catted(values, offsets)
+        for index in np.flatnonzero(kinds > (_TEXT if wanted.holds is Holds.TEXT else _BOOLEAN)):
+            self._wrong(int(index), wanted, _CELL_NAMES[kinds[index]])
+        if (kinds <= _NULL).any():
+            return pc.if_else(pa.array(kinds > _NULL), strings, pa.scalar(None, strings.type))
+        return strings
+
+    def from_arrow(self, wanted: Field, array: pa.Array) -> Any:
+        if pa.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        kind, types = array.type, pa.types
+        if wanted.holds in (Holds.TEXT, Holds.LABEL):
+            if kind in (pa.string(), pa.large_string(), pa.string_view()):
+                array = array.cast(pa.large_string()).view(pa.large_binary())
+            if array.type in (pa.binary(), pa.large_binary()) or (
+                wanted.holds is Holds.LABEL and types.is_integer(kind)
+            ):
+                try:
+                    return array.cast(pa.large_string())
+                except pa.ArrowInvalid:
+                    pass  # Some row is not UTF-8, and is found below.
+        elif wanted.holds is Holds.INTEGERS and hasattr(kind, "value_type"):
+            flat = array.flatten()
+            if types.is_integer(flat.type) and flat.null_count == 0:
+                lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+                return Catted(flat.to_numpy(), offsets_of(lengths))
+        return self.from_values(wanted, [_without_nulls(value) for value in array.to_pylist()])
+
+    def from_values(self, wanted: Field, values: Sequence[Any]) -> Any:
+        """A column from Python objects."""
+        convert = _CONVERTERS[wanted.holds]
+        converted = []
+        for index, value in enumerate(values):
+            is_null = (
+                value is None or value is ABSENT or (type(value) is float and math.isnan(value))
+            )
+            try:
+                converted.append(None if is_null else convert(value))
+                continue
+            except TypeError:
+                self._wrong(index, wanted, f"{type(value).__name__} {_brief(value)}")
+            except UnicodeError as error:
+                self.reject(index, f'column "{wanted.name}" is not valid UTF-8: {error}')
+            except (ValueError, RecursionError) as error:
+                self.reject(index, f'column "{wanted.name}" cannot be read: {error}')
+            converted.append(None)
+        if wanted.holds is Holds.JSON:
+            return converted
+        if wanted.holds is Holds.INTEGERS:
+            lists = [np.empty(0, np.int64) if row is None else row for row in converted]
+            flat = np.concatenate([np.empty(0, np.int64), *lists], dtype=np.int64)
+            return Catted(flat, offsets_of([len(row) for row in lists]))
+        return pa.array(converted, pa.large_binary()).view(pa.large_string())
+
+
+def _brief(value: object) -> str:
+    text = repr(value[:80] if isinstance(value, str | bytes | list) else value)
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each dict of a column every key that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _to_text(value: Any) -> bytes:
+    if isinstance(value, bytes):
+        value = value.decode()
+    if not isinstance(value, str):
+        raise TypeError
+    return value.encode()
+
+
+def _to_label(value: Any) -> bytes:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    return json.dumps(value).encode() if isinstance(value, int | float) else _to_text(value)
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return (json.loads(value) if value.strip() else None) if isinstance(value, str) else value
+
+
+def _to_integers(value: Any) -> NDArray[Any]:
+    array = np.asarray(_to_json(value) if isinstance(value, str) else value)
+    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
+        raise TypeError
+    return array.astype(np.int64, copy=False)
+
+
+_CONVERTERS: dict[Holds, Callable[[Any], Any]] = {
+    Holds.TEXT: _to_text,
+    Holds.LABEL: _to_label,
+    Holds.JSON: _to_json,
+    Holds.INTEGERS: _to_integers,
+}
+
+
+class Block(NamedTuple):
+    """Some megabytes of input. `rows` does the costly part of reading, on any thread."""
+
+    rows: Callable[[], Rows]
+    size: int  # Uncompressed.
+    progress: int  # Its share of the part's size.
+
+
+class Part(Protocol):
+    """A file, a stretch of one, or of a table. It gives the same blocks each time."""
+
+    name: str
+    size: int
+
+    def first_rows(self) -> list[Mapping[Any, Any]]: ...
+
+    def blocks(self, fields: Fields, block_bytes: int) -> Iterator[Block]: ...
+
+    def digest(self) -> str | None:
+        """A hash of all that its rows depend on; None if it can be read only once."""
+
+    def stamp(self) -> list[int] | None:
+        """What changes, at no cost to find out, whenever the digest does."""

@@ -1,0 +1,211 @@
+"""One call of `prepare`: finds out what is left to do, has it done, and publishes the store."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from varlen.data.prepare import columns
+from varlen.data.prepare.inputs.discover import units_of
+from varlen.data.prepare.options import Columns, Options
+from varlen.data.prepare.publish import Draft, holds_store, remove_leftovers
+from varlen.data.prepare.reporter import Reporter
+from varlen.data.prepare.samples import SampleMaker
+from varlen.data.prepare.shards import Record
+from varlen.data.prepare.tokenizer.encoder import Disagreement, Encoder
+from varlen.data.prepare.tokenizer.resolve import Resolved, resolve
+from varlen.data.prepare.units import Unit, UnitRunner
+from varlen.data.prepare.work_folder import WorkFolder
+from varlen.data.store import Store, manifest
+from varlen.data.store.manifest import Manifest, Source, hash_of
+from varlen.data.store.printing import printable
+
+# Raise this whenever the same input and options come to give other samples.
+_REVISION = 1
+
+
+class Job:
+    def __init__(
+        self,
+        files: Any,
+        out: Path,
+        tokenizer: Any,
+        chat_template: str | os.PathLike[str] | None,
+        options: Options,
+        overwrite: bool,
+        reporter: Reporter,
+    ) -> None:
+        self._files, self._given_out, self._out = files, out, out.expanduser().resolve()
+        self._given_tokenizer, self._chat_template = tokenizer, chat_template
+        self._options, self._overwrite, self._reporter = options, overwrite, reporter
+        self._work = WorkFolder(self._out)
+
+    def run(self) -> Store:
+        holds_store(self._out)
+        with ExitStack() as stack:
+            options = self._options
+            groups = units_of(
+                self._files, options.reading, options.shard_bytes, self._reporter.say, stack
+            )
+            if not groups:
+                raise ValueError("the input gives no samples: it has no rows")
+            self._units = Unit.all_of(groups)
+            try:
+                self._choose_columns()
+                self._tokenizer = self._resolve_tokenizer()
+                was_current = self._bring_up_to_date()
+            except ValueError as error:
+                # It may quote the data.
+                if type(error) is ValueError:
+                    error.args = (printable(str(error), sys.stdout),)
+                raise
+        store = Store(self._out)
+        self._reporter.summary(store, str(self._given_out), was_current)
+        return store
+
+    def _choose_columns(self) -> None:
+        given = self._options.columns
+        if given.named() and given.kind != "tokens":
+            return
+        parts = (part for unit in self._units for part in unit.parts)
+        found = next(((part, rows) for part in parts if (rows := part.first_rows())), None)
+        # With no readable row at all, reading any column brings out the cause.
+        chosen = given if given.named() else Columns(text="text")
+        if found is not None:
+            chosen = columns.complete(given, found[1], found[0].name)
+            if chosen != given:
+                self._reporter.say(f"Reading {chosen}")
+        self._options = replace(self._options, columns=chosen)
+
+    def _resolve_tokenizer(self) -> Resolved | None:
+        if self._given_tokenizer is None:
+            if self._options.columns.tokens is None:
+                raise ValueError(
+                    "a tokenizer is needed: pass --tokenizer with a name on the Hugging Face hub, "
+                    'a folder, a tokenizer.json, or "bytes"'
+                )
+            return None
+        tokenizer = resolve(self._given_tokenizer, self._reporter.say)
+        return tokenizer.with_template(self._chat_template) if self._chat_template else tokenizer
+
+    def _recipe(self, options: Options) -> str:
+        packed = self._tokenizer.packed if self._tokenizer else b""
+        return hash_of(_REVISION, asdict(options), hashlib.sha256(packed).hexdigest())
+
+    def _source(self, digests: Sequence[str | None]) -> Source:
+        stamps = [unit.stamp for unit in self._units]
+        return Source(
+            options=self._recipe(self._options),
+            contents=None if None in digests else hash_of(digests),
+            stamp=None if None in stamps else hash_of(stamps),
+        )
+
+    def _manifest_identity(self) -> tuple[int, int] | None:
+        path = self._out / manifest.NAME
+        return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None
+
+    def _bring_up_to_date(self) -> bool:
+        """Returns whether there was nothing to do."""
+        seen = self._manifest_identity()
+        # Replacing a store may be meant to repair it.
+        if self._is_current(verify=self._overwrite):
+            if self._work.path.exists():
+                with self._work.entered(), self._publishing():
+                    remove_leftovers(self._out, manifest.read(self._out))
+            return True
+        with self._work.entered():
+            if self._manifest_identity() != seen and self._is_current():
+                return True
+            records = self._tokenize()
+            source = self._source([record.digest for record in records])
+            with self._publishing():
+                if self._manifest_identity() != seen and self._is_current(source=source):
+                    return False
+                draft = Draft(self._work, records)
+                described = draft.write(self._options, self._tokenizer, source, self._input_name())
+                if holds_store(self._out) and not self._overwrite:
+                    return self._require_same(described)
+                draft.publish(self._out, described)
+        if draft.examples.keys() - {"integer"} == {"whole"} and not self._options.labels.type:
+            self._reporter.say(
+                f"Labels such as {draft.examples['whole'][0]} are read as floats, for regression; "
+                "if they are classes, pass --label-type integer"
+            )
+        return False
+
+    def _publishing(self) -> Any:
+        return self._work.lock("publish", wait=True)
+
+    def _input_name(self) -> str:
+        names = {part.name for unit in self._units for part in unit.parts}
+        return names.pop() if len(names) == 1 else "the input"
+
+    def _is_current(self, verify: bool = False, source: Source | None = None) -> bool:
+        """Whether `out` is the store that we would write. Raises if another is in the way."""
+        if not holds_store(self._out):
+            return False
+        try:
+            store = Store(self._out)
+        except (ValueError, FileNotFoundError) as error:
+            return self._in_the_way(f"cannot be opened ({error})")
+        assert store._manifest is not None
+        old, ours = store._manifest["source"], source or self._source([None])
+        if old["options"] != ours["options"]:
+            return self._in_the_way("was made with other options or another tokenizer")
+        if ours["stamp"] is None or ours["stamp"] != old["stamp"]:
+            if source is None:
+                with ThreadPoolExecutor(8) as pool:
+                    ours = self._source(list(pool.map(lambda unit: unit.digest, self._units)))
+            if ours["contents"] is None:
+                return False  # Only reading an iterable to its end can tell.
+            if ours["contents"] != old["contents"]:
+                return self._in_the_way("was made from other input")
+        try:
+            if verify:
+                store.verify()
+        except ValueError:
+            return False
+        return True
+
+    def _in_the_way(self, cause: str) -> bool:
+        if self._overwrite:
+            return False
+        raise ValueError(
+            f"{self._given_out} holds a store that {cause}; pass --overwrite to replace it"
+        )
+
+    def _require_same(self, described: Manifest) -> bool:
+        if manifest.read(self._out)["fingerprint"] == described["fingerprint"]:
+            return True
+        return self._in_the_way("was made from other input")
+
+    def _tokenize(self) -> list[Record]:
+        fast = os.environ.get("VARLEN_GIGATOKEN") != "0"
+        try:
+            return self._run_units(fast)
+        except Disagreement:
+            if any(unit.is_stream for unit in self._units):
+                raise
+            self._reporter.say(
+                "gigatoken disagrees with Hugging Face's tokenizer on some of this text, so the "
+                "work starts again with Hugging Face's, which is slower"
+            )
+            return self._run_units(fast=False)
+
+    def _run_units(self, fast: bool) -> list[Record]:
+        options, tokenizer, reporter = self._options, self._tokenizer, self._reporter
+        encoder = None
+        if tokenizer is not None and options.columns.tokens is None:
+            encoder = Encoder(tokenizer, options.parse_special_tokens, fast, reporter.say)
+        # Work done before a bad row stopped the run is as good with --on-error skip.
+        recipe = hash_of(self._recipe(replace(options, on_error="stop")), fast)
+        runner = UnitRunner(
+            options, recipe, SampleMaker(options, tokenizer, encoder), self._work, reporter
+        )
+        with reporter.progress(sum(unit.size for unit in self._units)):
+            return runner.run(self._units)

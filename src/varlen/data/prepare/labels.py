@@ -1,0 +1,142 @@
+"""The one label of each sample.
+
+Labels stay text until all are known, since a CSV file does not say whether "1" is an integer, a
+float or a class name, and classes are numbered over the whole input.
+"""
+
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from varlen.data.prepare.inputs.rows import Rows
+from varlen.data.prepare.options import LabelOptions
+from varlen.data.store.manifest import LabelType
+
+SCHEMA = pa.schema([("label", pa.large_string())])
+MOST_CLASSES = 1_000_000
+
+_INTEGER = r"^[+-]?(0|[1-9]\d{0,17})$"
+_WHOLE = r"^[+-]?(0|[1-9]\d{0,17})\.0*$"
+_FLOAT = r"^[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
+# Numbers in a form that could mean two things, or that spreadsheets write for none.
+_UNCLEAR = r"^[+-]?\d+([.,]\d+)*,\d+(\.\d+)?$"
+_NO_NUMBER = r"(?i)^[+-]?(nan|inf|infinity)$"
+_END_MARK = b"VARLENST"
+
+# The first label of each form, with its place.
+Examples = dict[str, list[str]]
+
+
+def _normal(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def check(rows: Rows, column: str, options: LabelOptions) -> pa.Array:
+    """Rejects the rows whose label is absent or does not suit the options."""
+    labels = pc.utf8_trim_whitespace(rows.columns["label"]).fill_null("")
+
+    def require(valid: pa.Array, wanted: str) -> None:
+        for index in np.flatnonzero(~valid.to_numpy(zero_copy_only=False)):
+            if index not in rows.bad:
+                found = labels[index].as_py()
+                cause = f"holds {found[:60]!r}, which is not {wanted}" if found else "has no label"
+                rows.reject(index, f'column "{column}" {cause}')
+
+    require(pc.not_equal(labels, ""), "a label")
+    if options.type != "class":
+        require(pc.invert(pc.match_substring_regex(labels, _NO_NUMBER)), "a finite number")
+    if options.type == "integer":
+        labels = pc.replace_substring_regex(labels, r"^([^.]+)\.0*$", r"\1")
+        require(pc.match_substring_regex(labels, _INTEGER), "an integer")
+    elif options.type == "float":
+        labels = pc.replace_substring_regex(labels, r"^([+-]?\d+),(\d+)$", r"\1.\2")
+        require(pc.match_substring_regex(labels, _FLOAT), "a number")
+    elif options.classes:
+        known = set(map(_normal, options.classes))
+        spellings = [name for name in pc.unique(labels).to_pylist() if _normal(name) in known]
+        listed = ", ".join(options.classes[:20]) + (", ..." if len(options.classes) > 20 else "")
+        require(pc.is_in(labels, pa.array(spellings, labels.type)), f"one of the classes {listed}")
+    return labels
+
+
+def examples_in(labels: pa.Array, place: Callable[[int], str]) -> Examples:
+    examples, rest = {}, pc.unique(labels)
+    forms = {"integer": _INTEGER, "whole": _WHOLE, "float": _FLOAT, "unclear": _UNCLEAR, "name": ""}
+    for form, pattern in forms.items():
+        matches = pc.match_substring_regex(rest, pattern)
+        if len(found := rest.filter(matches)):
+            examples[form] = [found[0].as_py()[:60], place(pc.index(labels, found[0]).as_py())]
+        rest = rest.filter(pc.invert(matches))
+    return examples
+
+
+def type_of(examples: Examples, options: LabelOptions) -> LabelType:
+    if options.type:
+        return options.type
+    if unclear := examples.get("unclear"):
+        raise ValueError(
+            f"{unclear[1]}: the label {unclear[0]!r} has a comma. Pass --label-type float if that "
+            "is a decimal comma, or --label-type class if it is a name"
+        )
+    number = examples.get("float") or examples.get("whole") or examples.get("integer")
+    if number and (name := examples.get("name")):
+        raise ValueError(
+            f"{name[1]}: the label {name[0]!r} is no number, but {number[0]!r} ({number[1]}) is "
+            "one. Pass --label-type class if all are names, or --label-type integer or float, "
+            "with --on-error skip to leave out the rest"
+        )
+    return "class" if not number else "integer" if examples.keys() == {"integer"} else "float"
+
+
+def _batches(files: Sequence[Path]) -> Iterator[pa.Array]:
+    for path in files:
+        with path.open("rb") as file:
+            yield from (batch.column(0) for batch in pa.ipc.open_stream(file))
+
+
+def classes_in(files: Sequence[Path], options: LabelOptions) -> list[str]:
+    if options.classes:
+        return list(options.classes)
+    names: set[str] = set()
+    for labels in _batches(files):
+        names.update(map(_normal, pc.unique(labels).to_pylist()))
+        if len(names) > MOST_CLASSES:
+            raise ValueError(
+                f"the labels have more than {MOST_CLASSES:,} classes, which is the limit"
+            )
+    seen: dict[str, str] = {}
+    for name in sorted(names) if options.type is None else ():
+        other = seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)
+        if other != name:
+            raise ValueError(
+                f"the labels {other!r} and {name!r} look like one class spelled in two ways. "
+                "Correct the data, or pass --label-type class to keep both"
+            )
+    return sorted(names)
+
+
+def write(
+    files: Sequence[Path], target: Path, label_type: LabelType, classes: Sequence[str]
+) -> int:
+    """Writes the store's file of labels, and returns how many outputs a model needs for them."""
+    numbers = {_normal(name): number for number, name in enumerate(classes)}
+    highest = 0
+    with target.open("wb") as out:
+        for labels in _batches(files):
+            if label_type == "class":
+                coded = labels.dictionary_encode()
+                table = np.array([numbers[_normal(name)] for name in coded.dictionary.to_pylist()])
+                values = table[coded.indices.to_numpy()]
+            else:
+                as_type = pa.int64() if label_type == "integer" else pa.float64()
+                values = pc.utf8_ltrim(labels, "+").cast(as_type).to_numpy()
+                if not (finite := np.abs(values) <= np.finfo(np.float32).max).all():
+                    raise ValueError(f"the label {labels[int(finite.argmin())]} is beyond float32")
+                highest = max(highest, int(values.max()))
+            out.write(values.tobytes())
+        out.write(_END_MARK)
+    return {"class": len(classes), "integer": highest + 1, "float": 1}[label_type]

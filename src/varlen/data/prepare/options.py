@@ -1,0 +1,134 @@
+"""What `prepare` was asked for, checked once."""
+
+import codecs
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from varlen.data.store import Store
+from varlen.data.store.manifest import Kind, LabelType
+
+Format = Literal["json", "csv", "parquet", "arrow", "lines", "files"]
+
+_KINDS: dict[frozenset[str], Kind] = {
+    frozenset({"text"}): "text",
+    frozenset({"prompt", "completion"}): "completion",
+    frozenset({"messages"}): "chat",
+    frozenset({"text", "label"}): "label",
+    frozenset({"text", "text_pair", "label"}): "pair",
+    frozenset({"tokens"}): "tokens",
+    frozenset({"tokens", "label"}): "label",
+}
+WAYS_TO_READ = (
+    "--text COL, --prompt COL --completion COL, --messages COL, "
+    "--text COL [--text-pair COL] --label COL, or --tokens COL"
+)
+
+
+def _require_one_of(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        listed = ", ".join(str(choice) for choice in choices if choice is not None)
+        raise ValueError(f"{name} must be one of {listed}, got {value!r}")
+
+
+@dataclass(frozen=True)
+class Columns:
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    messages: str | None = None
+    text_pair: str | None = None
+    label: str | None = None
+    tokens: str | None = None
+
+    def __post_init__(self) -> None:
+        for role, name in self.named().items():
+            if not isinstance(name, str):
+                raise TypeError(f"{role} must be a column's name, got {name!r}")
+        if self.named() and frozenset(self.named()) not in _KINDS:
+            raise ValueError(f"{self} is no way to read a row; the ways are {WAYS_TO_READ}")
+
+    def named(self) -> dict[str, str]:
+        return {role: name for role, name in asdict(self).items() if name is not None}
+
+    @property
+    def kind(self) -> Kind:
+        return _KINDS[frozenset(self.named())]
+
+    def __str__(self) -> str:
+        return " ".join(f"--{role.replace('_', '-')} {name}" for role, name in self.named().items())
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read files. None is "find out"."""
+
+    format: Format | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quotes: bool | None = None
+
+    def __post_init__(self) -> None:
+        _require_one_of("format", self.format, (None, *get_args(Format)))
+        if self.encoding is not None:
+            try:
+                "".encode(codecs.lookup(self.encoding).name)
+            except LookupError:
+                raise ValueError(f"there is no encoding {self.encoding!r}") from None
+        if (one := self.delimiter) is not None and (
+            len(one) != 1 or not one.isascii() or one in '"\r\n'
+        ):
+            raise ValueError(f"the delimiter must be one ASCII character, got {one!r}")
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    type: LabelType | None = None
+    classes: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, label_type: LabelType | None, classes: Any) -> "LabelOptions":
+        """`classes` is names in their order, or a store whose numbering is to be shared."""
+        _require_one_of("label_type", label_type, (None, *get_args(LabelType)))
+        if isinstance(classes, str) and "," in classes and not Path(classes).exists():
+            classes = classes.split(",")
+        elif isinstance(classes, str | os.PathLike):
+            classes = Store(classes)
+        if isinstance(classes, Store):
+            if classes.label_type is None:
+                raise ValueError(f"classes: {classes.path} has no label for each sample")
+            return cls(classes.label_type, classes.classes)
+        if classes is None:
+            return cls(label_type)
+        names = tuple(str(name).strip() for name in classes)
+        if not names or len(set(names)) < len(names) or label_type not in (None, "class"):
+            raise ValueError(f"classes must be distinct names, of label type class; got {names}")
+        return cls("class", names)
+
+
+@dataclass(frozen=True)
+class Options:
+    columns: Columns
+    reading: Reading
+    labels: LabelOptions
+    separator: str
+    eos: bool
+    parse_special_tokens: bool
+    shard_mb: float
+    on_error: Literal["stop", "skip"]
+
+    def __post_init__(self) -> None:
+        _require_one_of("on_error", self.on_error, ("stop", "skip"))
+        if not 0 < self.shard_mb <= 1024:
+            raise ValueError(f"shard_mb must be above 0 and at most 1024, got {self.shard_mb}")
+        if self.columns.named():
+            if self.separator and self.columns.kind != "completion":
+                raise ValueError("--separator goes with --prompt and --completion")
+            if self.labels.type and self.columns.label is None:
+                raise ValueError("--label-type and --classes go with --label")
+
+    @property
+    def shard_bytes(self) -> int:
+        return max(1, round(self.shard_mb * 2**20))

@@ -1,0 +1,91 @@
+"""Notes, the progress bar and the closing summary."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+from varlen.data.store import Store, manifest
+from varlen.data.store.printing import describe, printable
+
+_NOTES = {
+    "empty": "{:,} empty: no sample is made of a row whose text is empty or null",
+    "special_tokens": (
+        "{:,} with a special token's spelling in the text, which stays text; "
+        "--parse-special-tokens makes it that token"
+    ),
+    "without_loss": "{:,} with no token that carries loss",
+    "lost_tool_calls": "{:,} with tool calls, which this chat template leaves out",
+}
+
+
+class Reporter:
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet or os.environ.get("RANK", "0") != "0"
+        self._start = time.perf_counter()
+        self._bar: Any = None
+        self._bytes = 0
+        self.reused_shards = 0
+
+    def say(self, line: str) -> None:
+        if not self._quiet:
+            print(printable(line, sys.stderr), file=sys.stderr, flush=True)
+
+    @contextmanager
+    def progress(self, total: int) -> Iterator[None]:
+        self._bytes = 0
+        if self._quiet or not sys.stderr.isatty():
+            yield
+            return
+        from rich import console, progress
+
+        columns = progress.BarColumn, progress.DownloadColumn, progress.TransferSpeedColumn
+        with progress.Progress(
+            *(column() for column in (*columns, progress.TimeRemainingColumn)),
+            console=console.Console(file=sys.stderr),
+            transient=True,
+        ) as self._bar:
+            self._task = self._bar.add_task("", total=total or None)
+            yield
+
+    def advance(self, size: int) -> None:
+        self._bytes += size
+        if self._bar is not None:
+            self._bar.update(self._task, completed=self._bytes)
+
+    def summary(self, store: Store, name: str, was_current: bool) -> None:
+        described = store._manifest
+        assert described is not None
+        seconds = time.perf_counter() - self._start
+        size = sum(file["bytes"] for file in manifest.files_of(described))
+        done = "is up to date" if was_current else f"was written in {seconds:.1f} s"
+        self.say(
+            f"{name} {done}: {len(store):,} samples, {store.num_tokens:,} tokens, "
+            f"{size / 1e6:,.2f} MB"
+        )
+        if self.reused_shards:
+            self.say(
+                f"  shards reused from another process or an earlier run: {self.reused_shards:,}"
+            )
+        if store.label_type:
+            self.say(f"  labels: {describe(store)}")
+        if (
+            described["tokenizer"]
+            and described["vocab_size"] > described["tokenizer"]["vocab_size"]
+        ):
+            self.say(
+                f"  ids reach {described['vocab_size'] - 1:,}, beyond the tokenizer's "
+                f"{described['tokenizer']['vocab_size']:,} entries"
+            )
+        for key, note in _NOTES.items():
+            if count := described["rows"].get(key):
+                self.say("  rows: " + note.format(count))
+        if skipped := described["skipped"]:
+            path = store.path / skipped["name"]
+            self.say(f"  rows: {described['rows']['skipped']:,} skipped, all listed in {path}")
+            with path.open(encoding="utf-8", newline="\n") as file:
+                for line in islice(file, 10):
+                    self.say(f"    {line.rstrip()}")

@@ -1,0 +1,218 @@
+"""Turns a block of rows into samples, for each kind of sample."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from varlen.data.prepare import labels
+from varlen.data.prepare.catted import Catted, offsets_of
+from varlen.data.prepare.inputs.rows import Rows
+from varlen.data.prepare.labels import Examples
+from varlen.data.prepare.options import Options
+from varlen.data.prepare.tokenizer.backends import Encoded
+from varlen.data.prepare.tokenizer.chat import BadConversation, ChatRenderer
+from varlen.data.prepare.tokenizer.encoder import Disagreement, Encoder
+from varlen.data.prepare.tokenizer.frame import Frame
+from varlen.data.prepare.tokenizer.resolve import Resolved
+
+NO_LOSS = -100
+_MOST_ID = 2**31 - 1
+
+Flags = NDArray[np.bool_]
+
+
+@dataclass
+class Samples:
+    ids: Catted
+    cuts: Catted | None = None  # See Sample in csrc/store/store.h.
+    given_labels: Catted | None = None  # Only if some label differs from its token.
+    labels: pa.Array | None = None
+    examples: Examples = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def select(self, chosen: Flags) -> None:
+        self.ids = self.ids.select(chosen)
+        self.cuts = self.cuts and self.cuts.select(chosen)
+        self.given_labels = self.given_labels and self.given_labels.select(chosen)
+
+
+class _Untokenizable(Exception):
+    """Some rows have been rejected, and the block must be made again without them."""
+
+
+class SampleMaker:
+    """Any number of threads may call `make`."""
+
+    def __init__(
+        self, options: Options, tokenizer: Resolved | None, encoder: Encoder | None
+    ) -> None:
+        self._options = options
+        self._kind = options.columns.kind
+        self._make = self._of_tokens
+        if tokenizer is None or encoder is None:
+            return
+        self._encoder = encoder
+        if self._kind == "chat":
+            self._chat = ChatRenderer(tokenizer, encoder)
+            self._make = self._of_chats
+            return
+        eos = tokenizer.files.facts["eos_token_id"] if options.eos else None
+        self._frame = Frame.of(tokenizer.files.backend, self._kind == "pair", eos)
+        self._make = self._of_completions if self._kind == "completion" else self._of_texts
+
+    def make(self, rows: Rows) -> Samples:
+        column = self._options.columns.label
+        texts = None if column is None else labels.check(rows, column, self._options.labels)
+        while True:
+            try:
+                samples, kept = self._make(rows)
+                break
+            except _Untokenizable:
+                continue
+        # A normalizer can leave nothing of a text.
+        filled = samples.ids.lengths() > 0
+        samples.select(filled)
+        kept[kept] = filled
+        if texts is not None:
+            samples.labels = texts.filter(pa.array(kept))
+            numbers = rows.numbers[kept]
+            samples.examples = labels.examples_in(
+                samples.labels, lambda at: rows.place(int(numbers[at]))
+            )
+        samples.problems = rows.problems()
+        samples.counts["skipped"] = len(samples.problems)
+        samples.counts["empty"] = len(rows) - len(rows.bad) - samples.ids.rows
+        self._count_tokens(samples)
+        return samples
+
+    def _count_tokens(self, samples: Samples) -> None:
+        ids, cuts, counts = samples.ids, samples.cuts, samples.counts
+        counts["samples"] = ids.rows
+        counts["tokens"] = counts["loss_tokens"] = len(ids.values)
+        if cuts is not None and self._kind != "pair":
+            signed = offsets_of(np.where(cuts.odd_places(), cuts.values, -cuts.values))
+            loss = np.diff(signed[cuts.offsets]) + cuts.lengths() % 2 * ids.lengths()
+            counts["loss_tokens"] = int(loss.sum())
+            counts["without_loss"] = int((loss == 0).sum())
+
+    def _encode(
+        self, rows: Rows, kept: Flags, texts: pa.Array, spans: Catted | None = None
+    ) -> Encoded:
+        aliased = self._kind == "chat"
+        try:
+            return self._encoder.encode(texts, spans, aliased)
+        except Disagreement:
+            raise
+        except Exception:  # tokenizers raises no narrower one, for a word with no token, say.
+            before = len(rows.bad)
+            for at, index in enumerate(np.flatnonzero(kept)):
+                try:
+                    self._encoder.encode(texts[at : at + 1], None, aliased)
+                except Exception as error:
+                    rows.reject(index, f"the tokenizer fails on this row: {error}")
+            if len(rows.bad) == before:
+                raise
+            raise _Untokenizable from None
+
+    def _of_texts(self, rows: Rows) -> tuple[Samples, Flags]:
+        columns = [rows.columns[role] for role in ("text", "text_pair") if role in rows.columns]
+        kept = _with_text(rows, *columns)
+        texts = [_select(column, kept) for column in columns]
+        ids = [self._encode(rows, kept, column).ids for column in texts]
+        samples = Samples(self._frame.around(*ids))
+        if self._kind == "pair":
+            samples.cuts = self._frame.type_cuts(*ids)
+        spelled = np.any([self._encoder.spells_special(column) for column in texts], axis=0)
+        samples.counts["special_tokens"] = int(spelled.sum())
+        return samples, kept
+
+    def _of_completions(self, rows: Rows) -> tuple[Samples, Flags]:
+        prompts, completions = rows.columns["prompt"], rows.columns["completion"]
+        kept = _with_text(rows, completions) & prompts.is_valid().to_numpy(zero_copy_only=False)
+        prompts, completions = _select(prompts, kept), _select(completions, kept)
+        separator = pa.scalar(self._options.separator, pa.large_string())
+        texts = pc.binary_join_element_wise(prompts, completions, separator)
+        starts = Catted.of_bytes(texts).lengths() - Catted.of_bytes(completions).lengths()
+        ids, cuts = self._encode(rows, kept, texts, Catted.of_singles(starts))
+        assert cuts is not None
+        cuts = Catted.of_singles(cuts.values + len(self._frame.pieces[0]))
+        samples = Samples(self._frame.around(ids), cuts)
+        samples.counts["special_tokens"] = int(self._encoder.spells_special(texts).sum())
+        return samples, kept
+
+    def _of_chats(self, rows: Rows) -> tuple[Samples, Flags]:
+        kept, rendered = rows.good(), []
+        for index, (messages, tools) in enumerate(
+            zip(rows.columns["messages"], rows.columns["tools"], strict=True)
+        ):
+            kept[index] &= messages is not None and messages != []
+            if kept[index]:
+                try:
+                    rendered.append(self._chat.render(messages, tools or None))
+                except BadConversation as error:
+                    rows.reject(index, str(error))
+                    kept[index] = False
+        texts = pa.array([chat.text for chat in rendered], pa.large_binary()).view(
+            pa.large_string()
+        )
+        spans = Catted.of_lists([chat.positions for chat in rendered], np.int64)
+        samples = Samples(*self._encode(rows, kept, texts, spans))
+        samples.counts["special_tokens"] = sum(chat.spells_special for chat in rendered)
+        samples.counts["lost_tool_calls"] = sum(chat.loses_tool_calls for chat in rendered)
+        return samples, kept
+
+    def _of_tokens(self, rows: Rows) -> tuple[Samples, Flags]:
+        ids, given = rows.columns["tokens"], rows.columns.get("labels")
+        _reject_beyond(rows, ids, ids.values, "an id")
+        if given is not None and not len(given.values):
+            given = None
+        if given is not None:
+            _reject_beyond(
+                rows, given, np.where(given.values == NO_LOSS, 0, given.values), "a label"
+            )
+            for index in np.flatnonzero((given.lengths() > 0) & (given.lengths() != ids.lengths())):
+                sizes = len(ids.row(index)), len(given.row(index))
+                rows.reject(index, "this row has {} ids, but {} labels".format(*sizes))
+        kept = rows.good() & (ids.lengths() > 0)
+        ids = ids.select(kept)
+        samples = Samples(Catted(ids.values.astype(np.int32, copy=False), ids.offsets))
+        if given is not None:
+            _mark_loss(samples, given.select(kept))
+        return samples, kept
+
+
+def _with_text(rows: Rows, *columns: pa.Array) -> Flags:
+    kept = rows.good()
+    for column in columns:
+        kept &= pc.binary_length(column).fill_null(0).to_numpy() > 0
+    return kept
+
+
+def _select(column: pa.Array, kept: Flags) -> pa.Array:
+    return column if kept.all() else column.filter(pa.array(kept))
+
+
+def _reject_beyond(rows: Rows, lists: Catted, values: NDArray[np.int64], what: str) -> None:
+    if len(values) and (values.min() < 0 or values.max() > _MOST_ID):
+        for index in lists.rows_where((values < 0) | (values.astype(np.uint64) > _MOST_ID)):
+            rows.reject(index, f"this row has {what} that is negative or above {_MOST_ID:,}")
+
+
+def _mark_loss(samples: Samples, given: Catted) -> None:
+    """Keeps labels as cuts, and in full only if they are more than a mask over the ids."""
+    ids = samples.ids
+    full = ids.values.copy()
+    full[np.repeat(given.lengths() > 0, ids.lengths())] = given.values
+    marked = full != NO_LOSS
+    before = np.roll(marked, 1)
+    before[ids.offsets[:-1]] = False
+    places = np.flatnonzero(marked != before)
+    cuts = Catted(places, np.searchsorted(places, ids.offsets))
+    samples.cuts = Catted(places - ids.offsets[cuts.owners()], cuts.offsets)
+    if (marked & (full != ids.values)).any():
+        samples.given_labels = Catted(full, ids.offsets)

@@ -1,0 +1,1 @@
+"""Finds a tokenizer, and turns texts and conversations into ids with it."""
