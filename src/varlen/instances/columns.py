@@ -1,0 +1,146 @@
+"""One field of many instances as flat arrays, from which any batch is gathered natively.
+
+Every column's `take(ids)` gives the batch of those rows. `ids` has one dimension for the batch
+and one for each list that the field is nested in, and the result starts with the same dimensions.
+"""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from varlen.data.loader.engine import pad_rows
+
+Ids = NDArray[np.int64]
+
+
+class Column(Protocol):
+    def take(self, ids: Ids) -> Any: ...
+
+
+def lengths_of(sequences: Sequence[Any]) -> Ids:
+    return np.fromiter(map(len, sequences), np.int64, len(sequences))
+
+
+def concatenate(sequences: Sequence[Any], dtype: DTypeLike, item: tuple[int, ...] = ()) -> Any:
+    """Lists or arrays of items of the shape `item`, end to end."""
+    filled = [sequence for sequence in sequences if len(sequence)]
+    if filled and (item or isinstance(filled[0], np.ndarray)):
+        return np.concatenate(filled, dtype=dtype, casting="unsafe")
+    return np.fromiter(itertools.chain.from_iterable(filled), dtype).reshape(-1, *item)
+
+
+class Fixed:
+    """Rows of one shape."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        self._values = values
+
+    def take(self, ids: Ids) -> torch.Tensor:
+        return torch.from_numpy(self._values.take(ids, axis=0))
+
+
+class Padded:
+    """Rows of different lengths, padded to the batch's longest and to at least `min_width`."""
+
+    def __init__(self, values: NDArray[Any], lengths: Ids, fill: Any, min_width: int) -> None:
+        self._values, self._lengths, self._min_width = values, lengths, min_width
+        self._fill = np.array(fill, values.dtype)
+        self._offsets = np.concatenate([np.zeros(1, np.int64), lengths.cumsum()])
+
+    def gather(self, ids: Ids) -> NDArray[Any]:
+        width = int(self._lengths.take(ids).max(initial=self._min_width))
+        item = self._values.shape[1:]
+        out = np.empty((ids.size, width, *item), self._values.dtype)
+        pad_rows(self._values, self._offsets, ids.ravel(), out, self._fill)
+        return out.reshape(*ids.shape, width, *item)
+
+    def take(self, ids: Ids) -> torch.Tensor:
+        return torch.from_numpy(self.gather(ids))
+
+
+class Nested:
+    """Lists of another column's rows. That column has one more row, which pads the lists."""
+
+    def __init__(self, counts: Ids, items: Column, min_width: int) -> None:
+        total = int(counts.sum())
+        self._rows = Padded(np.arange(total), counts, total, min_width)
+        self._items = items
+
+    def take(self, ids: Ids) -> Any:
+        return self._items.take(self._rows.gather(ids))
+
+
+class Group:
+    """Columns that are batched as a dict."""
+
+    def __init__(self, columns: dict[str, Column]) -> None:
+        self._columns = columns
+
+    def take(self, ids: Ids) -> dict[str, Any]:
+        return {name: column.take(ids) for name, column in self._columns.items()}
+
+
+class Objects:
+    """Any values, batched as a list."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._values = np.fromiter(values, object)
+
+    def take(self, ids: Ids) -> Any:
+        return self._values.take(ids).tolist()
+
+
+class MultiHot:
+    """Sets of ids below `size`, batched as int64 rows of zeros and ones."""
+
+    def __init__(self, sets: Sequence[Sequence[int]], size: int) -> None:
+        self._members = Padded(concatenate(sets, np.int64), lengths_of(sets), -1, 0)
+        self._size = size
+
+    def take(self, ids: Ids) -> torch.Tensor:
+        members = self._members.gather(ids)
+        *rows, _ = real = np.nonzero(members >= 0)
+        out = np.zeros((*ids.shape, self._size), np.int64)
+        out[(*rows, members[real])] = 1
+        return torch.from_numpy(out)
+
+
+class Tensors:
+    """Tensors of one dtype and rank, padded in each dimension. The last is empty if `nested`."""
+
+    # Rows are only moved, so integers of the same width stand in for dtypes that NumPy lacks.
+    CARRIERS = (torch.uint8, torch.int16, torch.int32, torch.int64, torch.complex128)
+
+    def __init__(self, tensors: list[torch.Tensor], fill: Any, nested: bool) -> None:
+        self._dtype = tensors[0].dtype
+        carrier = self.CARRIERS[self._dtype.itemsize.bit_length() - 1]
+        filler = torch.full((), fill, dtype=self._dtype).view(carrier).numpy()
+        real = tensors[: len(tensors) - nested]
+        shapes = np.array([tensor.shape for tensor in real], np.int64)
+        if shapes.shape[1] != 1:
+            real = [tensor.reshape(-1) for tensor in real]
+        values = torch.cat(real).resolve_conj().resolve_neg().view(carrier).numpy()
+        varying = np.flatnonzero(((shapes != shapes[0]) | (shapes == 0)).any(axis=0))
+        depth = varying[-1] + 1 if varying.size else 0
+        values = values.reshape(int(shapes[:, :depth].prod(axis=1).sum()), *shapes[0, depth:])
+        self._column: Column
+        if depth == 0:
+            extra = np.full((int(nested), *values.shape[1:]), filler)
+            self._column = Fixed(np.concatenate([values, extra]) if nested else values)
+            return
+        for dim in reversed(range(depth)):
+            counts = shapes[:, dim].repeat(shapes[:, :dim].prod(axis=1))
+            if dim or nested:
+                counts = np.append(counts, 0)
+            if dim == depth - 1:
+                self._column = Padded(values, counts, filler, nested)
+            else:
+                self._column = Nested(counts, self._column, nested)
+
+    def take(self, ids: Ids) -> torch.Tensor:
+        batch: torch.Tensor = self._column.take(ids)
+        return batch if batch.dtype == self._dtype else batch.view(self._dtype)

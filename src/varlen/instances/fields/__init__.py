@@ -1,0 +1,1 @@
+"""The kinds of value that an instance can hold."""
