@@ -1,5 +1,6 @@
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -30,6 +31,7 @@ from varlen.instances import (
     TokenCharactersIndexer,
     TokenIndexer,
     Vocabulary,
+    WhitespaceTokenizer,
     chunks,
 )
 from varlen.instances.fields.field import batch_by_protocol, native_column
@@ -265,6 +267,23 @@ def test_crossing_keeps_every_detail():
     assert got_values["grad"].requires_grad
     for got, wanted in zip(got_arrays, arrays, strict=True):
         np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_crossing_tells_equal_values_of_different_types_apart():
+    ids = [1, True, 1.0, 1, None, *range(300)]
+    (sent,) = cross([Instance({"text": TextField([Token("a", text_id=n) for n in ids])})])
+    assert [repr(token.text_id) for token in sent["text"]] == list(map(repr, ids))
+
+
+def test_tokens_made_natively_are_plain_tokens_and_are_freed():
+    word = "".join(["a", "word"])
+    before = sys.getrefcount(word)
+    tokens = WhitespaceTokenizer().tokenize(word)
+    assert tokens == [Token("aword")] == pickle.loads(pickle.dumps(tokens))
+    tokens[0].tag_ = word
+    cross([Instance({"text": TextField(tokens)})])
+    del tokens
+    assert sys.getrefcount(word) == before
 
 
 def test_given_padding_lengths_pad_and_cut():

@@ -61,11 +61,8 @@ class PretrainedTransformerIndexer(TokenIndexer):
         self, indexed_tokens: IndexedTokenList, vocabulary: Vocabulary
     ) -> list[Token]:
         ids = list(map(int, indexed_tokens["token_ids"]))
-        types = indexed_tokens.get("type_ids", [None] * len(ids))
-        return [
-            Token(self._splitter._spellings[token_id], text_id=token_id, type_id=type_id)
-            for token_id, type_id in zip(ids, types, strict=True)
-        ]
+        types = list(map(int, indexed_tokens.get("type_ids", ())))
+        return self._splitter._tokens(ids, type_id=types or None)
 
     def get_empty_token_list(self) -> IndexedTokenList:
         return self._fold({"token_ids": [], "mask": [], "type_ids": []})

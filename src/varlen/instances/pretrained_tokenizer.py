@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import operator
 import os
 import weakref
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from varlen.instances.tokenizers import Tokenizer
-from varlen.instances.tokens import Token
+from varlen.instances.tokens import Token, make_tokens
 
 Span = tuple[int, int] | None
 
@@ -164,14 +165,10 @@ class PretrainedTransformerTokenizer(Tokenizer):
             left = self.tokenizer.truncation_side == "left"
             kept = slice(-self._room, None) if left else slice(self._room)
             ids, spans = ids[kept], spans[kept]
-        spell, type_id = self._spellings, self._single.type_ids[0]
-        # Positional arguments, since keywords double the cost of making a token.
-        tokens = [
-            Token(spell[token_id], start, end, None, None, None, None, None, token_id, type_id)
-            if start < end
-            else Token(spell[token_id], text_id=token_id, type_id=type_id)
-            for token_id, (start, end) in zip(ids, spans, strict=True)
-        ]
+        starts, ends = (list(map(operator.itemgetter(side), spans)) for side in (0, 1))
+        for at in itertools.compress(itertools.count(), map(operator.ge, starts, ends)):
+            starts[at] = ends[at] = None
+        tokens = self._tokens(ids, idx=starts, idx_end=ends, type_id=self._single.type_ids[0])
         if self._add_special_tokens:
             return self._single.run(0) + tokens + self._single.run(1)
         return tokens
@@ -196,10 +193,14 @@ class PretrainedTransformerTokenizer(Tokenizer):
         second, second_spans = self._word_tokens(string_tokens_b, start + len(first) + middle)
         return self._pair.fill(first, second), first_spans, second_spans
 
+    def _tokens(self, ids: list[int], **attributes: Any) -> list[Token]:
+        texts = list(map(self._spellings.__getitem__, ids))
+        return make_tokens(len(ids), text=texts, text_id=ids, **attributes)
+
     def _word_tokens(self, words: Sequence[str], start: int) -> tuple[list[Token], list[Span]]:
         ids, spans = self._wordpieces(words, start)
         return (
-            [Token(self._spellings[token_id], text_id=token_id) for token_id in ids],
+            self._tokens(ids),
             [None if first < 0 else (first, last) for first, last in spans.tolist()],
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from varlen.instances.subclassing import Registrable
-from varlen.instances.tokens import Token
+from varlen.instances.tokens import Token, make_tokens
 
 
 class Tokenizer(Registrable):
@@ -37,7 +37,8 @@ class WhitespaceTokenizer(Tokenizer):
     """
 
     def tokenize(self, text: str) -> list[Token]:
-        return list(map(Token, text.split()))
+        words = text.split()
+        return make_tokens(len(words), text=words)
 
 
 @Tokenizer.register("character")

@@ -1,14 +1,14 @@
 """Tokens, as objects and as the arrays in which they cross between processes."""
 
 import dataclasses
-import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from varlen import _core
 
 
 @dataclasses.dataclass(slots=True, repr=False)
@@ -42,7 +42,12 @@ class Token:
         return self.text
 
 
-_ATTRIBUTES = [field.name for field in dataclasses.fields(Token)]
+_ATTRIBUTES = dict.fromkeys(field.name for field in dataclasses.fields(Token))
+
+
+def make_tokens(count: int, **attributes: Any) -> list[Token]:
+    """Tokens from columns: each attribute is a list of `count` values, or one value for all."""
+    return _core.make_records(Token, count, _ATTRIBUTES | attributes)
 
 
 class TokenBlock:
@@ -50,19 +55,14 @@ class TokenBlock:
 
     def __init__(self, tokens: list[Token]) -> None:
         self.values: dict[str, NDArray[np.object_]] = {}
-        self.codes: dict[str, NDArray[np.int32]] = {}  # left out where all tokens agree
+        self.codes: dict[str, NDArray[Any]] = {}  # left out where all tokens agree
+        records = tuple(tokens)
         for name in _ATTRIBUTES:
-            values = list(map(attrgetter(name), tokens))
-            try:
-                if not values or values.count(values[0]) == len(values):
-                    values = values[:1]
-                else:
-                    code: dict[Any, int] = defaultdict(itertools.count().__next__)
-                    self.codes[name] = np.fromiter(map(code.__getitem__, values), np.int32)
-                    values = list(code)
-            except (TypeError, ValueError, RuntimeError):  # values with no hash, or no plain `==`
-                self.codes[name] = np.arange(len(values), dtype=np.int32)
+            codes = np.empty(len(records), np.int32)
+            values = _core.encode_slot(Token, name, records, codes)
             self.values[name] = np.fromiter(values, object, len(values))
+            if len(values) > 1:
+                self.codes[name] = codes.astype(np.min_scalar_type(len(values)))
 
 
 class PackedTokens(Sequence[Token]):
@@ -86,7 +86,7 @@ class PackedTokens(Sequence[Token]):
         return self._stop - self._start
 
     def __iter__(self) -> Iterator[Token]:
-        return map(Token, *map(self.attribute, _ATTRIBUTES))
+        return iter(make_tokens(len(self), **{name: self.attribute(name) for name in _ATTRIBUTES}))
 
     def __getitem__(self, index: Any) -> Any:
         return list(self)[index]
