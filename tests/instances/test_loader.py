@@ -63,37 +63,40 @@ def test_each_instance_comes_once_an_epoch(bert, workers, start_method, limit):
     assert vocab.get_vocab_size("tags") == len(hugging_face)
 
 
-def run_rank(rank, store, results):
+# Each spawned worker costs seconds, so those skip the tokenizer and half of the combinations.
+RANK_CASES = [(workers, "fork", limit) for workers in range(3) for limit in (None, 12)]
+RANK_CASES += [(2, "spawn", None), (1, "spawn", 12)]
+
+
+def run_rank(rank, store, bert, results):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    seen = {}
-    for workers, start_method in (0, "fork"), (1, "fork"), (2, "fork"), (2, "spawn"):
-        for limit in (None, 12) if start_method == "fork" else (None,):
-            loader = indexed_loader(
-                51,
-                batch_size=4,
-                shuffle=True,
-                num_workers=workers,
-                start_method=start_method,
-                max_instances_in_memory=limit,
-            )
-            seen[workers, start_method, limit] = [sorted(flat(numbers(loader))) for _ in range(2)]
+    seen = []
+    for workers, start_method, limit in RANK_CASES:
+        loader = indexed_loader(
+            51,
+            NumberReader(bert if start_method == "fork" else None),
+            batch_size=4,
+            shuffle=True,
+            num_workers=workers,
+            start_method=start_method,
+            max_instances_in_memory=limit,
+        )
+        seen.append([sorted(flat(numbers(loader))) for _ in range(2)])
     results.send(seen)
 
 
-def test_two_ranks_share_the_instances(tmp_path):
+def test_two_ranks_share_the_instances(tmp_path, bert):
     context = multiprocessing.get_context("fork")
     pipes = [context.Pipe(duplex=False) for _ in range(2)]
     ranks = [
-        context.Process(target=run_rank, args=(rank, tmp_path / "store", pipes[rank][1]))
+        context.Process(target=run_rank, args=(rank, tmp_path / "store", bert, pipes[rank][1]))
         for rank in range(2)
     ]
     for process, (_, far) in zip(ranks, pipes, strict=True):
         process.start()
         far.close()
     for rank, (near, _) in enumerate(pipes):
-        seen = near.recv()
-        assert seen == dict.fromkeys(seen, [list(range(rank, 51, 2))] * 2)
-        assert len(seen) == 7
+        assert near.recv() == [[list(range(rank, 51, 2))] * 2] * len(RANK_CASES)
         ranks[rank].join()
 
 

@@ -37,7 +37,9 @@ def test_tokens_are_hugging_faces(model, special, limit):
         truncation=bool(limit),
         return_offsets_mapping=True,
     )
-    tokenizer.tokenizer("settings that linger", truncation=True, max_length=3)
+    tokenizer.tokenizer(
+        "settings that linger", truncation=True, max_length=3, split_special_tokens=True
+    )
     tokens = tokenizer.tokenize(TEXT)
     assert [token.text_id for token in tokens] == expected["input_ids"]
     assert [token.text for token in tokens] == expected.tokens()

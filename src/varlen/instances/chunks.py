@@ -37,7 +37,7 @@ def unpack(chunk: Buffer) -> list[Instance]:
     flat_size, block_size = _HEADER.unpack_from(chunk)
     flat, block, structure = np.split(chunk[_HEADER.size :], [flat_size, flat_size + block_size])
     # A copy, or any tensor that the user keeps would keep the two pickles too.
-    unpacker = _Unpacker(io.BytesIO(structure), _Places(flat.copy(), pickle.loads(block)))
+    unpacker = _Unpacker(io.BytesIO(structure.data), _Places(flat.copy(), pickle.loads(block.data)))
     instances: list[Instance] = unpacker.load()
     return instances
 
@@ -83,7 +83,7 @@ class _Packer(pickle.Pickler):
             return _Places.tensor, (tuple(value.shape), value.dtype, self._put(data), value.numel())
         if kind in (np.ndarray, PackedIds) and value.dtype.kind in "biufc" and value.size:
             return _Places.array, (kind, value.shape, value.dtype.str, self._put(value))
-        if isinstance(value, TextField) and kind.__getstate__ is object.__getstate__:
+        if isinstance(value, TextField) and _pickles_by_default(kind):
             return self._reduce_text(value)
         return NotImplemented
 
@@ -122,6 +122,11 @@ class _Unpacker(pickle.Unpickler):
 
 def _blank(kind: type) -> Any:
     return object.__new__(kind)
+
+
+def _pickles_by_default(kind: type) -> bool:
+    hooks = "__getstate__", "__reduce__", "__reduce_ex__"
+    return all(getattr(kind, hook) is getattr(object, hook) for hook in hooks)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

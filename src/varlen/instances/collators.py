@@ -118,6 +118,6 @@ def collate(collate_fn: CollateFn, table: Table, ids: Ids) -> Any:
     """`collate_fn` of these rows, taken straight from the table's arrays where that is the same."""
     if collate_fn is allennlp_collate:
         return table.take(ids)
-    if isinstance(collate_fn, DefaultDataCollator) and not overrides(type(collate_fn), "__call__"):
+    if isinstance(collate_fn, DefaultDataCollator) and not overrides(collate_fn, "__call__"):
         return collate_fn.process_tokens(table.take(ids))
     return collate_fn(table.rows(ids))

@@ -87,7 +87,7 @@ class TokenIndexer(Registrable):
     def _column(self, texts: list[IndexedTokenList], nested: bool) -> Column | None:
         """Many texts' lists as a column, or None if they must be padded one by one."""
         keys = texts[0].keys()
-        own_padding = overrides(type(self), "get_padding_lengths", "as_padded_tensor_dict")
+        own_padding = overrides(self, "get_padding_lengths", "as_padded_tensor_dict")
         if own_padding or any(text.keys() != keys for text in texts):
             return None
         return Group({key: self._pad(key, [text[key] for text in texts], nested) for key in keys})
@@ -225,7 +225,7 @@ class TokenCharactersIndexer(TokenIndexer):
         return [[c.text if c.text_id is None else c.text_id for c in word] for word in spelled]
 
     def _pad(self, key: str, lists: list[list[Any]], nested: bool) -> Column:
-        words = [*itertools.chain.from_iterable(lists), []]
+        words: list[list[int]] = [*itertools.chain.from_iterable(lists), []]
         ids = concatenate(words, np.int64)
         characters = Padded(ids, lengths_of(words), 0, max(self._min_padding_length, nested))
         return Nested(lengths_of(lists), characters, max(self._token_min_padding_length, nested))

@@ -330,7 +330,7 @@ class _GivenInstances(DatasetReader):
 
 def _read_here(job: Job) -> Generator[Instance, None, None]:
     for instance in job.reader.read(job.path):
-        if overrides(type(job.reader), "read"):  # which may not have applied them
+        if overrides(job.reader, "read"):  # which may not have applied them
             job.reader.apply_token_indexers(instance)
         if job.vocab is not None:
             instance.index_fields(job.vocab)

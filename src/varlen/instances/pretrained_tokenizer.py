@@ -222,8 +222,11 @@ class PretrainedTransformerTokenizer(Tokenizer):
     def _encode(self, text: str | list[str], is_pretokenized: bool = False) -> Any:
         backend = self.tokenizer.backend_tokenizer
         # Each call through transformers leaves its settings behind in the backend.
-        backend.no_truncation()
-        backend.no_padding()
+        split_special = self.tokenizer.split_special_tokens
+        if backend.truncation or backend.padding or backend.encode_special_tokens != split_special:
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = split_special
         try:
             return backend.encode(text, is_pretokenized=is_pretokenized, add_special_tokens=False)
         except TypeError:

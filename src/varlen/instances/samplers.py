@@ -172,7 +172,7 @@ class MaxTokensBatchSampler(BucketBatchSampler):
 
 def plan(sampler: BatchSampler, table: Table, seed: int, window: int) -> list[Ids]:
     """The rows of each batch. Only our own samplers can follow a seed."""
-    if isinstance(sampler, PlainSampler) and not overrides(type(sampler), "get_batch_indices"):
+    if isinstance(sampler, PlainSampler) and not overrides(sampler, "get_batch_indices"):
         return sampler._plan(table, seed, window)
     batches = [np.fromiter(ids, np.int64) for ids in sampler.get_batch_indices(table.instances)]
     count = len(table.instances)

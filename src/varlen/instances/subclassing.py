@@ -1,6 +1,5 @@
 """What users' subclasses need: names to register under, and their overrides being honoured."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -55,8 +54,10 @@ class Registrable:
         return list(_REGISTERED.get(cls, {}))
 
 
-@functools.lru_cache(maxsize=1024)
-def overrides(cls: type, *methods: str) -> bool:
+def overrides(value: object, *methods: str) -> bool:
     """Whether a user wrote any of these methods, so that a fast path may not stand in for them."""
-    modules = (getattr(getattr(cls, method), "__module__", None) or "" for method in methods)
-    return not all(module.startswith("varlen.instances.") for module in modules)
+    for method in methods:
+        module = getattr(getattr(value, method), "__module__", None) or ""
+        if not module.startswith("varlen.instances."):
+            return True
+    return False

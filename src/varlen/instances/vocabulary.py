@@ -284,7 +284,7 @@ class Vocabulary(Registrable):
         by_token = self.get_token_to_index_vocabulary(namespace)
         indices: list[Any] = list(map(by_token.get, tokens, repeat(by_token.get(self._oov_token))))
         missing = self._oov_token not in by_token and None in indices
-        if missing or overrides(type(self), "get_token_index"):
+        if missing or overrides(self, "get_token_index"):
             return [self.get_token_index(token, namespace) for token in tokens]
         return indices
 

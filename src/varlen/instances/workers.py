@@ -138,7 +138,7 @@ class _Worker:
             for worker in team:
                 worker._check()
             if self._data in ready:
-                got = os.readv(self._data.fileno(), [buffer[filled:]])
+                got = os.readv(self._data.fileno(), [buffer.data[filled:]])
                 if not got:
                     self._raise_failure()
                 filled += got

@@ -1,7 +1,6 @@
 """The base classes, and the protocol by which any field can be batched."""
 
 import copy
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
@@ -67,7 +66,7 @@ class Field(Generic[DataArray]):
             return NotImplemented
         return all(
             getattr(self, name, None) == getattr(other, name, None)
-            for name in (*_slots(type(self)), "__dict__")
+            for name in (*_slots(self), "__dict__")
         )
 
     def __repr__(self) -> str:
@@ -99,9 +98,8 @@ class SequenceField(Field[DataArray]):
         raise self._lacks("empty_field")
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots(cls: type) -> list[str]:
-    return [name for base in cls.__mro__ for name in vars(base).get("__slots__", ())]
+def _slots(field: object) -> list[str]:
+    return [name for base in type(field).__mro__ for name in vars(base).get("__slots__", ())]
 
 
 def integer(value: Any, what: str) -> int:
@@ -136,7 +134,7 @@ def batch_by_protocol(fields: Sequence[Field[Any]], fixed: Lengths | None = None
 
 def native_column(fields: list[Field[Any]], nested: bool) -> Column | None:
     kinds = set(map(type, fields[: len(fields) - nested]))
-    if len(kinds) > 1 or overrides(*kinds, "get_padding_lengths", "as_tensor", "batch_tensors"):
+    if len(kinds) > 1 or overrides(fields[0], "get_padding_lengths", "as_tensor", "batch_tensors"):
         return None
     return fields[0]._column(fields, nested)
 

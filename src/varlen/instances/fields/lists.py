@@ -88,7 +88,7 @@ class ListField(SequenceField[DataArray]):
     def _column(self, fields: list["ListField[Any]"], nested: bool) -> Column | None:
         lists = [field.field_list for field in fields[: len(fields) - nested]]
         items = [item for field_list in lists for item in field_list]
-        if overrides(type(items[0]), "empty_field"):
+        if overrides(items[0], "empty_field"):
             return None
         try:
             empty = items[0].empty_field()

@@ -81,7 +81,7 @@ class TextField(SequenceField[TextFieldTensors]):
 
     def count_vocab_items(self, counter: Counts) -> None:
         for indexer in self.token_indexers.values():
-            if overrides(type(indexer), "count_vocab_items"):
+            if overrides(indexer, "count_vocab_items"):
                 for token in self.tokens:
                     indexer.count_vocab_items(token, counter)
             else:
@@ -90,7 +90,7 @@ class TextField(SequenceField[TextFieldTensors]):
     def index(self, vocab: Vocabulary) -> None:
         self._ids = {
             name: indexer.tokens_to_indices(
-                self.tokens if overrides(type(indexer), "tokens_to_indices") else self._tokens,
+                self.tokens if overrides(indexer, "tokens_to_indices") else self._tokens,
                 vocab,
             )
             for name, indexer in self.token_indexers.items()
@@ -151,7 +151,7 @@ class TextField(SequenceField[TextFieldTensors]):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo.update((id(indexer), indexer) for indexer in (self._token_indexers or {}).values())
         twin = memo[id(self)] = object.__new__(type(self))
-        state: Any = self.__getstate__()
+        state: Any = object.__getstate__(self)
         for part in filter(None, copy.deepcopy(state, memo)):
             for name, value in part.items():
                 setattr(twin, name, value)

@@ -111,7 +111,7 @@ class MetadataField(Field[Any], Mapping[str, Any]):
         return self.metadata[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.metadata)
+        yield from self.metadata
 
     def __len__(self) -> int:
         return len(self.metadata)
