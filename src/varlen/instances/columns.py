@@ -5,6 +5,7 @@ and one for each list that the field is nested in, and the result starts with th
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from varlen.data.loader.engine import pad_rows
+from varlen import _core
 
 Ids = NDArray[np.int64]
 
@@ -47,16 +48,21 @@ class Padded:
     """Rows of different lengths, padded to the batch's longest and to at least `min_width`."""
 
     def __init__(self, values: NDArray[Any], lengths: Ids, fill: Any, min_width: int) -> None:
-        self._values, self._lengths, self._min_width = values, lengths, min_width
-        self._fill = np.array(fill, values.dtype)
-        self._offsets = np.concatenate([np.zeros(1, np.int64), lengths.cumsum()])
+        self._dtype, self._item, self._min_width = values.dtype, values.shape[1:], int(min_width)
+        stops = lengths.cumsum()
+        # Masks and type ids are mostly one value throughout. Rows that all start at one place
+        # take no memory, and are read from the cache.
+        if values.dtype.kind in "bi" and (values == values[:1]).all():
+            values, stops = values[: lengths.max(initial=0)].copy(), lengths
+        bounds = np.stack([stops - lengths, stops], axis=1)
+        row_bytes = values.itemsize * math.prod(self._item)
+        self._rows = _core.PaddedRows(values, row_bytes, bounds, np.full(1, fill, values.dtype))
 
     def gather(self, ids: Ids) -> NDArray[Any]:
-        width = int(self._lengths.take(ids).max(initial=self._min_width))
-        item = self._values.shape[1:]
-        out = np.empty((ids.size, width, *item), self._values.dtype)
-        pad_rows(self._values, self._offsets, ids.ravel(), out, self._fill)
-        return out.reshape(*ids.shape, width, *item)
+        width = max(self._rows.longest(ids), self._min_width)
+        out = np.empty((*ids.shape, width, *self._item), self._dtype)
+        self._rows.write(ids, width, out)
+        return out
 
     def take(self, ids: Ids) -> torch.Tensor:
         return torch.from_numpy(self.gather(ids))
