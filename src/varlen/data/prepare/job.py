@@ -64,9 +64,8 @@ class Job:
                 if type(error) is ValueError:
                     error.args = (printable(str(error), sys.stdout),)
                 raise
-        store = Store(self._out)
-        self._reporter.summary(store, str(self._given_out), was_current)
-        return store
+        self._reporter.summary(self._store, str(self._given_out), was_current)
+        return self._store
 
     def _choose_columns(self) -> None:
         given = self._options.columns
@@ -131,6 +130,7 @@ class Job:
                 if holds_store(self._out) and not self._overwrite:
                     return self._require_same(described)
                 draft.publish(self._out, described)
+                self._store = Store(self._out)  # Under the lock, so that it is the one we wrote.
         if draft.examples.keys() - {"integer"} == {"whole"} and not self._options.labels.type:
             self._reporter.say(
                 f"Labels such as {draft.examples['whole'][0]} are read as floats, for regression; "
@@ -150,7 +150,7 @@ class Job:
         if not holds_store(self._out):
             return False
         try:
-            store = Store(self._out)
+            store = self._store = Store(self._out)
         except (ValueError, FileNotFoundError) as error:
             return self._in_the_way(f"cannot be opened ({error})")
         assert store._manifest is not None

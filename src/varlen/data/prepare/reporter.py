@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from varlen.data.store import Store, manifest
-from varlen.data.store.printing import describe, printable
+from varlen.data.store.printing import counted, describe, printable
 
 _NOTES = {
     "empty": "{:,} empty: no sample is made of a row whose text is empty or null",
@@ -63,7 +63,7 @@ class Reporter:
         size = sum(file["bytes"] for file in manifest.files_of(described))
         done = "is up to date" if was_current else f"was written in {seconds:.1f} s"
         self.say(
-            f"{name} {done}: {len(store):,} samples, {store.num_tokens:,} tokens, "
+            f"{name} {done}: {counted(len(store), 'sample')}, {counted(store.num_tokens, 'token')}, "
             f"{size / 1e6:,.2f} MB"
         )
         if self.reused_shards:

@@ -24,6 +24,7 @@ from varlen.data.store.manifest import hash_of
 _BLOCK_BYTES = 2**21
 # Below this, reading the input again costs too little to trust its time stamps instead.
 _STAMPS_FROM_BYTES = 2**28
+_CLOCK_TICK_NS = 2 * 10**9  # Of the coarsest file systems.
 
 
 class Unit:
@@ -35,7 +36,7 @@ class Unit:
         self._stamps = [part.stamp() for part in parts]
         times = [at for stamp in self._stamps for at in (stamp or [])[2::3]]
         # A file written just now may be written again within the same tick of its clock.
-        trusted = is_large_input and times and max(times) < time.time_ns() - 2 * 10**9
+        trusted = is_large_input and times and max(times) < time.time_ns() - _CLOCK_TICK_NS
         self.stamp = (
             hash_of([part.name for part in parts], self.size, self._stamps) if trusted else None
         )

@@ -189,6 +189,12 @@ def _format_by_contents(file: FilePart, reading: Reading) -> Format:
         return "arrow"
     if re.match(rb'\s*(\[\s*)?\{\s*"|\s*\Z', head):
         return "json"
+    if file.path.suffix in (".bin", ".idx") and file.path.with_suffix(".idx").exists():
+        raise ValueError(f"{file.name} is part of a Megatron pair, which opens as a store as it is")
+    if head.startswith(b"PK\x03\x04"):
+        raise ValueError(
+            f"{file.name} is a zip archive or a workbook: unpack it, or save it as CSV"
+        )
     raise ValueError(
         f"{file.name}: its name does not tell its format. Pass --format json, csv, lines (each "
         "line is a sample) or files (the whole file is one)"

@@ -1,0 +1,100 @@
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def inspect(
+    path: Annotated[Path, typer.Argument(metavar="STORE", help="A store, or a Megatron prefix.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
+    show: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Decode the first N samples, marking the loss.")
+    ] = 0,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Draw to a PNG, SVG or PDF file.")
+    ] = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Check every file's checksum.")] = False,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The batch size for the fill figures.")
+    ] = 4096,
+) -> None:
+    """Print a store's counts, its lengths, and how full each way of batching would be."""
+    from varlen.data.loader.fill import batching_fills
+    from varlen.data.store import Store, inspection
+    from varlen.data.store.printing import describe, printable
+
+    store = Store(path)
+    if verify:
+        store.verify()
+    facts = inspection.facts_of(store)
+    facts |= {
+        "max_tokens": max_tokens,
+        "fill": batching_fills(store, max_tokens),
+        "verified": verify,
+    }
+    facts["shown"] = [
+        {"runs": inspection.runs_of(store, index), "label": inspection.label_of(store, index)}
+        for index in range(min(show, len(store)))
+    ]
+    if plot is not None:
+        inspection.plot(store, facts["fill"], max_tokens, plot)
+    if as_json:
+        print(json.dumps(facts, indent=1))
+        return
+    is_unicode = "utf" in (sys.stdout.encoding or "utf-8").lower()
+    counts = _counts(facts, describe(store) if store.label_type else None)
+    for line in (*counts, *_bars(facts, is_unicode), *_samples(facts, is_unicode)):
+        print(printable(line, sys.stdout))
+
+
+def _counts(facts: dict[str, Any], labels: str | None) -> Iterator[str]:
+    tokens, loss, size = facts["tokens"], facts["loss_tokens"], facts["bytes"]
+    is_ours = facts["format"] == "varlen"
+    rows = {
+        "store": facts["path"],
+        "kind": facts["kind"] if is_ours else "Megatron tokens",
+        "samples": f"{facts['samples']:,}",
+        "tokens": f"{tokens:,}",
+        "with loss": loss and f"{loss:,} ({loss / tokens:.1%})",
+        "labels": labels,
+        "lengths": ", ".join(f"{name} {length:,.0f}" for name, length in facts["lengths"].items()),
+        "tokenizer": facts["tokenizer"] and f"{facts['tokenizer']}, {facts['vocab_size']:,} ids",
+        "on disk": size and f"{size:,} bytes, {size / tokens:.2f} a token",
+        "rows": ", ".join(
+            f"{count:,} {name.replace('_', ' ')}" for name, count in facts["rows"].items()
+        ),
+        "verified": facts["verified"]
+        and (
+            "all checksums match" if is_ours else "the index fits the data; there are no checksums"
+        ),
+    }
+    return (f"{name:<11}{value}" for name, value in rows.items() if value)
+
+
+def _bars(facts: dict[str, Any], is_unicode: bool) -> Iterator[str]:
+    if not facts["tokens"]:
+        return
+    block, bins = "█" if is_unicode else "#", facts["histogram"]
+    most = max(one["samples"] for one in bins)
+    width = len(f"{bins[-1]['to']:,}")
+    yield "\nSamples by length"
+    for one in bins:
+        bar = block * -(-40 * one["samples"] // most)
+        yield f"  {one['from']:>{width},} to {one['to']:>{width},}  {bar:<40} {one['samples']:,}"
+    yield f"\nFill of batches of {facts['max_tokens']:,} tokens"
+    for way, fill in facts["fill"].items():
+        yield f"  {way:<22}{fill:>6.1%}"
+
+
+def _samples(facts: dict[str, Any], is_unicode: bool) -> Iterator[str]:
+    opening, closing = ("⟦", "⟧") if is_unicode else ("[[", "]]")
+    for index, sample in enumerate(facts["shown"]):
+        label = sample["label"]
+        note = f"loss falls within {opening} {closing}" if label is None else f"label {label}"
+        yield f"\nSample {index} ({note})"
+        yield "".join(
+            f"{opening}{text}{closing}" if loss else text for text, loss in sample["runs"]
+        )
