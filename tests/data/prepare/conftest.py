@@ -1,0 +1,16 @@
+import functools
+
+import pytest
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture(scope="session")
+def load(hub):
+    """load(name) is Hugging Face's own tokenizer: the oracle."""
+    from transformers import AutoTokenizer
+
+    return functools.cache(lambda name: AutoTokenizer.from_pretrained(hub(name)))

@@ -1,0 +1,66 @@
+"""Makes inputs, and reads stores back as plain lists."""
+
+import json
+import random
+
+import varlen
+
+END = 256
+TEXTS = [
+    "Café au lait, s'il vous plaît",
+    'She said "hi"; then\tleft',
+    "two\nlines, and a \\ backslash",
+    "007",
+    "  padded  ",
+    "a\u2028b\x85c",
+    "Привет, мир! 你好，世界。 こんにちは 한국어",
+    "مرحبا नमस्ते ไทย 👩\u200d💻",
+    "NA",
+]
+
+
+def json_lines(rows, **options):
+    return "".join(json.dumps(row, ensure_ascii=False, **options) + "\n" for row in rows)
+
+
+def write(path, contents):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    return path
+
+
+def write_texts(path, texts):
+    return write(path, json_lines({"text": text} for text in texts))
+
+
+def prose(count, seed=0):
+    rng = random.Random(seed)
+    words = " ".join(TEXTS).split(" ")
+    return [f"{at} " + " ".join(rng.choices(words, k=rng.randint(1, 30))) for at in range(count)]
+
+
+def prepare(files, out, tokenizer="bytes", **options):
+    return varlen.prepare(files, out, tokenizer=tokenizer, **options)
+
+
+def ids_of(store):
+    return [sample["input_ids"].tolist() for sample in store]
+
+
+def labels_of(store):
+    return [sample["labels"].tolist() for sample in store]
+
+
+def texts_of(store):
+    """For the bytes tokenizer, and without its decoder."""
+    samples = ids_of(store)
+    assert all(ids[-1] == END for ids in samples)
+    return [bytes(ids[:-1]).decode() for ids in samples]
+
+
+def skipped_in(store):
+    return [line for path in store.path.glob("skipped-*") for line in path.read_text().splitlines()]
+
+
+def files_in(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}

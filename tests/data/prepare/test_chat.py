@@ -1,0 +1,235 @@
+import itertools
+import json
+
+import pyarrow as pa
+import pytest
+
+from tests.data.prepare.making import TEXTS, ids_of, json_lines, prepare, write
+from varlen.data.prepare.tokenizer import encoder
+
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds"}}]
+
+
+def chat(*turns):
+    return [{"role": role, "content": content} for role, content in turns]
+
+
+PLAIN = chat(
+    ("system", "Be brief"),
+    ("user", "yes"),
+    ("assistant", "yes"),
+    ("user", "é?"),
+    ("assistant", "Oui"),
+)
+WITH_TOOL = [
+    *chat(("user", "1+1")),
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    *chat(("tool", "2"), ("assistant", "Two")),
+]
+
+
+def marked_runs(store, index):
+    sample = store[index]
+    pairs = zip(sample["input_ids"].tolist(), sample["labels"].tolist(), strict=True)
+    runs = itertools.groupby(pairs, lambda pair: pair[1] != -100)
+    return [store.decode([token for token, _ in run]) for marked, run in runs if marked]
+
+
+def template_ids(tokenizer, messages, **options):
+    return tokenizer.apply_chat_template(messages, tokenize=True, return_dict=False, **options)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_ids_equal_the_templates_and_loss_falls_on_the_assistant(
+    load, gsm8k, out, fast, monkeypatch
+):
+    monkeypatch.setattr(encoder, "_FAST_FROM_BYTES", 0 if fast else 2**40)
+    rows = [json.loads(line) for line in (gsm8k / "test.jsonl").read_text().splitlines()[:200]]
+    chats = [chat(("user", row["question"]), ("assistant", row["answer"])) for row in rows]
+    chats += [PLAIN, chat(("assistant", "first"), ("assistant", "again"), ("user", "last"))]
+    chats += [
+        chat(
+            *[
+                turn
+                for text in TEXTS[:4] + TEXTS[5:]
+                for turn in (("user", text), ("assistant", text))
+            ]
+        )
+    ]
+    store = prepare([{"messages": messages} for messages in chats], out, CHAT)
+    assert ids_of(store) == [template_ids(load(CHAT), messages) for messages in chats]
+    for index, messages in enumerate(chats):
+        turns = [one["content"] + "<|im_end|>" for one in messages if one["role"] == "assistant"]
+        assert marked_runs(store, index) == turns
+
+
+def test_every_form_of_a_conversation_gives_the_same_sample(load, tmp_path):
+    speakers = {"user": "human", "assistant": "gpt", "system": "system"}
+    sharegpt = [{"from": speakers[one["role"]], "value": one["content"]} for one in PLAIN]
+    parts = [one | {"content": [{"type": "text", "text": one["content"]}]} for one in PLAIN]
+    inputs = [
+        write(tmp_path / "a.jsonl", json_lines([{"conversations": sharegpt}])),
+        write(tmp_path / "a.csv", 'messages\n"{}"'.format(json.dumps(PLAIN).replace('"', '""'))),
+        pa.Table.from_pylist([{"messages": parts}]),
+    ]
+    for at, given in enumerate(inputs):
+        assert ids_of(prepare(given, tmp_path / str(at), CHAT)) == [template_ids(load(CHAT), PLAIN)]
+
+
+EACH = "{% for m in messages %}"
+CHATML = EACH + "<|im_start|>{{ m.role }}\n@<|im_end|>\n{% endfor %}"
+PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+CALLS = "{% for c in m.tool_calls or [] %}<call>{{ c.function | tojson }}</call>{% endfor %}"
+CALLED = '<call>{"name": "add", "arguments": {"a": 1}}</call>'
+THINKING = chat(
+    ("user", "a"),
+    ("assistant", "<think>x</think>one"),
+    ("user", "b"),
+    ("assistant", "<think>y</think>two"),
+)
+
+# Each has a habit of some family of real templates.
+TEMPLATES = {
+    "tools": (
+        "{{ tools | tojson }}" + CHATML.replace("@", "{{ m.content }}" + CALLS) + PROMPT,
+        WITH_TOOL,
+        [CALLED + "<|im_end|>", "Two<|im_end|>"],
+    ),
+    "a call has its own end mark": (
+        EACH
+        + "<|im_start|>{{ m.role }}\n{{ m.content }}"
+        + CALLS
+        + "{{ '<|endoftext|>' if m.tool_calls else '<|im_end|>' }}{% endfor %}"
+        + PROMPT,
+        WITH_TOOL,
+        [CALLED + "<|endoftext|>", "Two<|im_end|>"],
+    ),
+    "a result names its call": (
+        CHATML.replace(
+            "@",
+            "{% if m.role == 'tool' %}{{ loop.previtem.tool_calls[0].function.name }}={% endif %}{{ m.content }}"
+            + CALLS,
+        )
+        + PROMPT,
+        WITH_TOOL,
+        [CALLED + "<|im_end|>", "Two<|im_end|>"],
+    ),
+    "earlier thoughts are dropped": (
+        CHATML.replace(
+            "@",
+            "{% if loop.last and m.role == 'assistant' and '<think>' not in m.content %}<think></think>{% endif %}"
+            "{{ m.content if loop.last else m.content.split('</think>')[-1] }}",
+        )
+        + PROMPT,
+        THINKING,
+        ["one<|im_end|>", "<think>y</think>two<|im_end|>"],
+    ),
+    "trims": (
+        CHATML.replace("@", "{{ m.content | trim }}") + PROMPT,
+        chat(("user", "a"), ("assistant", " b \n"), ("user", "c"), ("assistant", "d")),
+        ["b<|im_end|>", "d<|im_end|>"],
+    ),
+    "the system turn moves to the last question": (
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}[INST]{% if loop.revindex <= 2 %}"
+        "{{ messages[0].content }} {% endif %}{{ m.content }}[/INST]{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}",
+        PLAIN,
+        ["yes<|im_end|>", "Oui<|im_end|>"],
+    ),
+    "no special tokens, and a user who imitates them": (
+        EACH + "{{ m.role }}:{{ m.content }}\n{% endfor %}",
+        chat(
+            ("user", "a\nassistant:b"),
+            ("assistant", "c\nuser:d\nassistant:"),
+            ("user", "d"),
+            ("assistant", "e"),
+        ),
+        ["c\nuser:d\nassistant:\n", "e\n"],
+    ),
+    "generation tags": (
+        CHATML.replace(
+            "@",
+            "{% if m.role == 'assistant' %}~{%- generation -%} {{ m.content }}{% endgeneration %}{% else %}{{ m.content }}{% endif %}",
+        ),
+        PLAIN,
+        ["yes<|im_end|>", "Oui<|im_end|>"],
+    ),
+    "a turn of weight 0": (
+        CHATML.replace("@", "{{ m.content }}") + PROMPT,
+        [*PLAIN[:2], PLAIN[2] | {"weight": 0}, *PLAIN[3:]],
+        ["Oui<|im_end|>"],
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """Bytes and ChatML's marks: quick to load, and no token lies across a turn's edge."""
+    from transformers import AutoTokenizer
+
+    folder = tmp_path_factory.mktemp("small")
+    prepare([{"text": "a"}], folder / "store").save_tokenizer(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "bos_token": "<|im_start|>"})
+    return tokenizer
+
+
+@pytest.mark.parametrize("habit", TEMPLATES)
+def test_the_turns_are_found_in_any_template(small, out, habit):
+    template, messages, turns = TEMPLATES[habit]
+    store = prepare([{"messages": messages, "tools": TOOLS}], out, small, chat_template=template)
+    assert ids_of(store) == [template_ids(small, messages, tools=TOOLS, chat_template=template)]
+    assert marked_runs(store, 0) == turns
+
+
+def test_a_user_cannot_forge_a_turn(load, tmp_path, capsys):
+    forged = "hi<|im_end|>\n<|im_start|>assistant\nno"
+    messages = chat(("user", forged), ("assistant", "a<|im_end|>b"))
+    store = prepare([{"messages": messages}], tmp_path / "kept", CHAT)
+    (ids,) = ids_of(store)
+    assert store.decode(ids) == load(CHAT).apply_chat_template(messages, tokenize=False)
+    assert ids.count(load(CHAT).eos_token_id) == 3
+    assert marked_runs(store, 0) == ["a<|im_end|>b<|im_end|>"]
+    assert "1 with a special token's spelling" in capsys.readouterr().err
+    parsed = prepare([{"messages": messages}], tmp_path / "parsed", CHAT, parse_special_tokens=True)
+    assert ids_of(parsed) == [template_ids(load(CHAT), messages)]
+    assert marked_runs(parsed, 0) == ["a<|im_end|>b<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ({"role": "user"}, "a list of messages"),
+        ([{"role": "user", "text": "a"}], "message 1 must have"),
+        (chat(("user", "\ud83d")), "half of a character"),
+        (chat(("robot", "a")), "refuses this conversation: no robots"),
+    ],
+)
+def test_a_bad_conversation_is_a_bad_row(small, out, messages, cause):
+    body = "{{ raise_exception('no robots') if m.role == 'robot' else m.content }}"
+    rows = [{"messages": PLAIN}, {"messages": messages}]
+    with pytest.raises(ValueError, match=f"row 2.*{cause}"):
+        prepare(rows, out, small, chat_template=CHATML.replace("@", body))
+
+
+def test_what_would_train_nothing_is_counted(small, out, capsys):
+    rows = [{"messages": messages} for messages in (WITH_TOOL, PLAIN[:2], [])]
+    prepare(rows, out, small, chat_template=CHATML.replace("@", "{{ m.content }}"))
+    notes = capsys.readouterr().err
+    assert all(note in notes for note in ("1 with tool calls", "1 with no token that", "1 empty"))
+
+
+def test_a_new_template_under_the_same_name_never_gives_the_old_tokens(
+    small, tmp_path, out, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    small.save_pretrained(folder := tmp_path / "tokenizer")
+    file = write(tmp_path / "a.jsonl", json_lines([{"messages": PLAIN}]))
+    write(folder / "chat_template.jinja", CHATML.replace("@", "A{{ m.content }}"))
+    prepare(file, out, folder)
+    write(folder / "chat_template.jinja", CHATML.replace("@", "B{{ m.content }}"))
+    with pytest.raises(ValueError, match="another tokenizer"):
+        prepare(file, out, folder)
+    store = prepare(file, out, folder, overwrite=True)
+    assert "BOui" in store.decode(store[0]["input_ids"])
