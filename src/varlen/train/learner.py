@@ -174,7 +174,8 @@ def _recompute_blocks(model: nn.Module) -> None:
     transformer = transformer_in(model)
     if transformer is None or not transformer.supports_gradient_checkpointing:
         raise ValueError(f"train.activation_checkpointing: {type(model).__name__} has none")
-    transformer.gradient_checkpointing_enable({"use_reentrant": False})
+    enable = getattr(transformer, "activation_checkpointing_enable", None)  # its newer name
+    (enable or transformer.gradient_checkpointing_enable)({"use_reentrant": False})
 
 
 def _make_optimizer(parameters: list[Tensor], section: OptimizerSection) -> torch.optim.Optimizer:

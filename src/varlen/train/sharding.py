@@ -28,7 +28,7 @@ def configure_hsdp_gradient_sync(model: Any, is_last_step: bool) -> None:
 class ShardedWeights(Weights):
     """Each block is a group of its own. The rest, with embeddings and head, is `root`'s group.
 
-    Only rank 0's model has values; the others' parameters are on the meta device. The blocks are
+    Only rank 0's model has values; the others' parameters are empty. The blocks are
     sent and sharded one at a time, so no other rank, and no GPU, ever holds the whole model.
     """
 
@@ -59,15 +59,21 @@ def local(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def parameters_on_meta() -> Iterator[None]:
+def parameters_without_values() -> Iterator[None]:
     """Modules made in here get parameters without memory, but real buffers."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def drop_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         if parameter.is_meta:
             return None
-        return nn.Parameter(parameter.data.to("meta"), parameter.requires_grad)
+        # `from_pretrained` fills a skeleton, and fails if it stays on the meta device. Pages that
+        # are never touched take no memory either.
+        loading = getattr(module, name, None) is not None
+        values = torch.empty_like(parameter, device="cpu" if loading else "meta")
+        empty = nn.Parameter(values, parameter.requires_grad)
+        vars(empty).update(vars(parameter))  # such as the mark that it needs no initialising
+        return empty
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(drop_values):
         yield
 
 

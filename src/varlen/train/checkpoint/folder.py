@@ -1,0 +1,140 @@
+"""The `checkpoints/` folder: adding one atomically, keeping the last few, finding the newest."""
+
+import functools
+import json
+import re
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from varlen.train import durable
+from varlen.train.checkpoint import shards
+from varlen.train.world import World
+
+FORMAT = "varlen-checkpoint"
+VERSION = 1
+MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    state: dict[str, Any]
+    reader: shards.ShardReader
+
+
+class _DamageError(Exception):
+    pass
+
+
+class CheckpointFolder:
+    """All ranks call each method together, and must see the same folder."""
+
+    def __init__(self, path: Path, world: World, keep: int) -> None:
+        self._path = path
+        self._world = world
+        self._keep = keep
+
+    def save(self, step: int, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> Path:
+        world, path = self._world, self._path / f"step-{step:08d}"
+        draft = world.on_first(lambda: durable.start_folder(path))
+        part = shards.own_part(tensors, world.rank)
+
+        def write() -> dict[str, int] | None:
+            if world.rank >= world.shards:  # the first replica has everything
+                return None
+            if not draft.is_dir():
+                raise OSError(
+                    f"rank {world.rank} cannot see {draft}: all ranks must share train.out"
+                )
+            file = draft / shards.shard_name(world.rank)
+            shards.write_shard(file, part)
+            durable.flush(file)
+            return {"bytes": file.stat().st_size, "crc32": shards.checksum(file)}
+
+        files = world.on_each(write)[: world.shards]
+        described = {name: shards.describe(tensor) for name, tensor in tensors.items()}
+        content = {"step": step, "shards": files, "tensors": described, "state": state}
+        world.on_first(lambda: self._publish(path, content))
+        return path
+
+    def newest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest whole checkpoint. Damaged ones after it are set aside, under another name."""
+        damaged: dict[Path, str] = {}
+        for path in reversed(self._world.on_first(self._list)):
+            causes = self._world.on_each(functools.partial(self._find_damage, path))
+            if any(causes):
+                damaged[path] = f"{path} is damaged: {next(filter(None, causes))}"
+                continue
+            for message in damaged.values():
+                warn(f"{message}; going back to {path.name}")
+            self._world.on_first(lambda: _set_aside(list(damaged)))
+            content = _read_manifest(path)
+            reader = shards.ShardReader(path, len(content["shards"]), content["tensors"])
+            return Checkpoint(path, content["step"], content["state"], reader)
+        if damaged:
+            raise ValueError(
+                f"{next(iter(damaged.values()))}, and no older checkpoint is whole. "
+                f"To start from the beginning, remove {self._path}"
+            )
+        return None
+
+    def _list(self) -> list[Path]:
+        found = [p for p in self._path.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+    def _publish(self, path: Path, content: dict[str, Any]) -> None:
+        manifest = {"format": FORMAT, "version": VERSION, "crc32": _checksum(content)}
+        (durable.draft_of(path) / MANIFEST).write_text(json.dumps(manifest | {"content": content}))
+        durable.publish(path)
+        for old in [*self._list()[: -self._keep], *self._path.glob(".step-*.partial")]:
+            durable.remove_folder(old)
+
+    def _find_damage(self, path: Path) -> str | None:
+        """The ranks share the files out among them."""
+        try:
+            files = list(enumerate(_read_manifest(path)["shards"]))
+            for index, expected in files[self._world.rank :: self._world.size]:
+                file = path / shards.shard_name(index)
+                if (size := file.stat().st_size) != expected["bytes"]:
+                    return f"{file.name} has {size} bytes in place of {expected['bytes']}"
+                if shards.checksum(file) != expected["crc32"]:
+                    return f"{file.name} does not match its checksum"
+        except FileNotFoundError as error:
+            return f"{Path(error.filename).name} is missing"
+        except _DamageError as error:
+            return str(error)
+        return None
+
+
+def _checksum(content: Any) -> int:
+    return zlib.crc32(json.dumps(content, separators=(",", ":")).encode())
+
+
+def _read_manifest(path: Path) -> Any:
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+    except ValueError:
+        raise _DamageError(f"{MANIFEST} is not JSON") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise _DamageError(f"{MANIFEST} is not that of a varlen checkpoint")
+    if manifest.get("version") != VERSION:
+        raise ValueError(
+            f"{path} has format version {manifest.get('version')}, and this varlen reads up to "
+            f"{VERSION}. Upgrade varlen to resume it"
+        )
+    if manifest.get("crc32") != _checksum(manifest.get("content")):
+        raise _DamageError(f"{MANIFEST} does not match its checksum")
+    return manifest["content"]
+
+
+def _set_aside(paths: list[Path]) -> None:
+    for path in paths:
+        aside = path.with_name(f"{path.name}.damaged")
+        durable.remove_folder(aside)
+        path.rename(aside)

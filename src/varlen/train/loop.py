@@ -1,0 +1,135 @@
+"""The training loop: steps, with records, evaluations and checkpoints between them."""
+
+import math
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from varlen.train.display import Display
+from varlen.train.learner import Learner, steps_of
+from varlen.train.records import Records
+from varlen.train.registries import schedules
+from varlen.train.sections import Config, ScheduleSection
+from varlen.train.signals import StopRequest
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run ended. Its figures are in `out / "metrics.jsonl"`."""
+
+    out: Path
+    step: int  # the last one that is done
+    steps: int  # those of the whole schedule; `final/` is written once `step` has reached it
+    signal: signal.Signals | None  # what stopped the run early, if a signal did
+
+
+def lr_factor(schedule: ScheduleSection, step: int, steps: int) -> float:
+    """The factor on the learning rate in `step`, counted from 1."""
+    warmup = steps // 20 if schedule.warmup_steps is None else schedule.warmup_steps
+    if step <= warmup:
+        return step / warmup
+    return float(
+        schedules.get(schedule.name)(step - warmup - 1, steps - warmup, **schedule.options)
+    )
+
+
+@dataclass(frozen=True)
+class Loop:
+    config: Config
+    steps: int
+    learner: Learner
+    loader: Any
+    eval_loader: Any | None
+    display: Display
+    records: Records | None  # on rank 0
+    save: Callable[[int], None]
+
+    def run(self, done: int) -> Result:
+        """Goes on after step `done`. However it stops without an error, it has a checkpoint."""
+        train = self.config.train
+        last = min(self.steps, train.stop_after or self.steps)
+        stream = self._endless_steps()
+        stopped_by = None
+        with StopRequest() as request, self.display.training(done, self.steps):
+            if done == 0:
+                self._evaluate(0)
+            while done < last and stopped_by is None:
+                done += 1
+                if self._step(done, stream, request):
+                    stopped_by = request.received or signal.SIGTERM
+                # The checkpoint comes second, so that a resumed run has every evaluation.
+                if done == self.steps or _falls_on(done, train.eval_every):
+                    self._evaluate(done)
+                if done == last or stopped_by or _falls_on(done, train.checkpoint_every):
+                    self._checkpoint(done)
+        return Result(Path(train.out), done, self.steps, stopped_by if done < self.steps else None)
+
+    def _endless_steps(self) -> Iterator[list[Any]]:
+        # A state saved at the very end of an epoch may leave one empty pass, but never two.
+        empty_passes = 0
+        while empty_passes < 2:
+            empty_passes += 1
+            for batches in steps_of(self.loader):
+                empty_passes = 0
+                yield batches
+        raise ValueError("data: an epoch has no steps")
+
+    def _step(self, step: int, stream: Iterator[list[Any]], request: StopRequest) -> bool:
+        """Whether any rank was asked to stop."""
+        started = time.perf_counter()
+        epoch = self.loader.epoch
+        batches = next(stream)
+        factor = lr_factor(self.config.schedule, step, self.steps)
+        loss, grad_norm, stopping = self.learner.step(step, batches, factor, request.made).tolist()
+        seconds = time.perf_counter() - started
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            raise _diverged(step, f"the loss is {loss:g} and the gradient's norm {grad_norm:g}")
+        line = {
+            "step": step,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "lr": self.config.optimizer.lr * factor,
+            "tokens": batches[0].step_tokens,
+            "tokens_per_second": round(batches[0].step_tokens / seconds, 1),
+            "loss_tokens": batches[0].step_loss_tokens,
+            "epoch": epoch,
+        }
+        if self.learner.world.device.type == "cuda":
+            line["peak_memory"] = torch.cuda.max_memory_allocated()
+        if self.records is not None:
+            self.records.add_step(line)
+        self.display.show_step(line)
+        return bool(stopping)
+
+    def _evaluate(self, step: int) -> None:
+        if self.eval_loader is None:
+            return
+        scores = self.learner.evaluate(self.eval_loader)
+        if not math.isfinite(scores["loss"]):
+            raise _diverged(step, f"the held-out loss is {scores['loss']:g}")
+        if self.records is not None:
+            self.records.add_evaluation({"step": step} | scores)
+        self.display.show_evaluation({"step": step} | scores)
+
+    def _checkpoint(self, step: int) -> None:
+        if not self.learner.weights_are_finite():
+            raise _diverged(step, "the update left weights that are not finite")
+        if self.records is not None:
+            self.records.flush()
+        self.save(step)
+
+
+def _falls_on(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)
+
+
+def _diverged(step: int, cause: str) -> ValueError:
+    return ValueError(
+        f"step {step}: {cause}. A run stops when a value is not finite, and its checkpoints stay "
+        "as they were. A lower optimizer.lr or a longer schedule.warmup_steps may help"
+    )

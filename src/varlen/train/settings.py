@@ -1,0 +1,127 @@
+"""Reads a config and checks every key, before anything slow has started."""
+
+import contextlib
+import dataclasses
+import os
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from varlen.config import Register, get_dtype, instantiate_dataclass, params
+from varlen.config.checking import Keys, check_keys, check_value, suggest
+from varlen.config.document import read_document, with_overrides
+from varlen.train import registries
+from varlen.train.data import LOADER_KEYS, PREPARE_KEYS
+from varlen.train.sections import Config, OpenSection
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+_SECTIONS = {
+    name: cls
+    for name, cls in typing.get_type_hints(Config).items()
+    if dataclasses.is_dataclass(cls)
+}
+
+
+def load_config(source: Source, overrides: Iterable[str] = ()) -> Config:
+    """The checked config of a YAML file or a dict. Imports the modules that it names."""
+    given = source if isinstance(source, Mapping) else read_document(source)
+    document = {k: v for k, v in with_overrides(given, overrides).items() if v is not None}
+    own = {name: _fields_of(cls) for name, cls in _SECTIONS.items()}
+    paths = [f"data.{key}" for key in (LOADER_KEYS | PREPARE_KEYS).hints]
+    paths += [f"{name}.{key}" for name, keys in own.items() for key in keys.hints]
+
+    top = _fields_of(Config)
+    outline = dataclasses.replace(top, hints=top.hints | dict.fromkeys(own, dict))
+    document = check_keys(document, outline, "", elsewhere=paths)
+    modules = document.get("imports", [])
+    for module in [modules] if isinstance(modules, str) else modules:
+        registries.import_user_module(module)
+    for name in own.keys() & document.keys():
+        keys = own[name] | _further_keys(name, document[name], own[name])
+        document[name] = check_keys(document[name], keys, name, elsewhere=paths)
+    with _extras_unannounced():
+        config: Config = instantiate_dataclass(Config, document)
+    _check_together(config)
+    return config
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """Every setting by its path, with the defaults filled in."""
+    flat = {}
+    for name in _SECTIONS:
+        section = getattr(config, name)
+        options = section.options if isinstance(section, OpenSection) else {}
+        flat |= {f"{name}.{k}": v for k, v in (dataclasses.asdict(section) | options).items()}
+    return flat
+
+
+def _fields_of(cls: Any) -> Keys:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return Keys({f.name: hints[f.name] for f in dataclasses.fields(cls)}, Keys.of(cls).required)
+
+
+def _further_keys(name: str, section: Mapping[str, Any], own: Keys) -> Keys:
+    """The keys of the function that a section names, or stands for."""
+    if name == "data":
+        return LOADER_KEYS | PREPARE_KEYS
+    if "name" not in own.hints:
+        return Keys({})
+    default = getattr(_SECTIONS[name], "name", None)
+    chosen = check_value(section.get("name", default), own.hints["name"], f"{name}.name")
+    if name == "optimizer":
+        return Keys.of(_look_up(registries.optimizers, chosen, name), skip=1)
+    if name == "schedule":
+        return Keys.of(_look_up(registries.schedules, chosen, name), skip=2)
+    return Keys.of(registries.models.get(chosen)) if chosen in registries.models else Keys({})
+
+
+def _look_up(register: Register, chosen: str, section: str) -> Any:
+    if chosen not in register:
+        known = [str(name) for name in register]
+        advice = suggest(chosen.lower(), known) or f"The names are: {', '.join(known)}"
+        raise ValueError(f'{section}.name: "{chosen}" is not registered. {advice}')
+    return register.get(chosen)
+
+
+@contextlib.contextmanager
+def _extras_unannounced() -> Iterator[None]:
+    """They have been checked against the function that takes them."""
+    disabled, params.logger.disabled = params.logger.disabled, True
+    try:
+        yield
+    finally:
+        params.logger.disabled = disabled
+
+
+def _check_together(config: Config) -> None:
+    model, data, train = config.model, config.data, config.train
+    if model.name is None and "model_type" not in model.config:
+        raise ValueError(
+            "model: give a name (of a hub model or folder), or a config with a model_type"
+        )
+    if model.name in registries.models and (model.config or not model.pretrained):
+        raise ValueError(
+            f'model: config and pretrained are for a hub name or a folder, but "{model.name}" is '
+            "registered, and takes its own keys"
+        )
+    if not data.store and not data.files:
+        raise ValueError("data: give store, or files to prepare")
+    if data.files and isinstance(data.store, list):
+        raise ValueError("data.files: they make one store, so data.store cannot be a mixture")
+    if not data.files and not data.eval_files:
+        for key in data.options.keys() - LOADER_KEYS.hints.keys():
+            raise ValueError(f"data.{key}: this is an option for data.files, which is not given")
+    if train.eval_every and not data.eval_store and not data.eval_files:
+        raise ValueError("train.eval_every: needs data.eval_store or data.eval_files")
+    if train.steps is not None and train.epochs is not None:
+        raise ValueError("train: give steps or epochs, not both")
+    if train.dtype is not None:
+        try:
+            dtype = get_dtype(train.dtype)
+        except ValueError as error:
+            raise ValueError(f"train.dtype: {error}") from None
+        if not dtype.is_floating_point or dtype.itemsize > 4:
+            raise ValueError(
+                f"train.dtype: a model trains in fp32, bf16 or fp16, not {train.dtype}"
+            )

@@ -1,0 +1,85 @@
+"""Makes sure that the stores' ids mean to the model what they meant to their tokenizer."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from torch import nn
+from transformers import AutoTokenizer
+
+from varlen.data.store import Store
+from varlen.train.data import Stores
+from varlen.train.objective import transformer_in
+from varlen.train.registries import models
+from varlen.train.sections import ModelSection
+from varlen.train.world import World
+
+# A chat model renames a few of its base model's reserved tokens, and still reads its ids.
+_SHARE_THAT_MAY_DIFFER = 0.01
+
+
+def check_vocabulary(
+    section: ModelSection, stores: Stores, model: nn.Module, world: World
+) -> Callable[[Path], object]:
+    """Refuses stores that do not fit the model. Returns what saves the tokenizer, on rank 0."""
+    tokenized = next((store for store in stores.all if store.tokenizer_name), None)
+    own: Any = None
+
+    def check() -> None:
+        nonlocal own
+        if section.name is not None and section.name not in models and section.pretrained:
+            own = _tokenizer_of(section.name)
+        if own is not None and tokenized is not None:
+            _require_same_tokens(tokenized, own.get_vocab(), str(section.name))
+        if (transformer := transformer_in(model)) is not None:
+            for store in stores.all:
+                _require_ids_below(store, len(transformer.get_input_embeddings().weight))
+
+    world.on_first(check)
+    if tokenized is not None:
+        return tokenized.save_tokenizer
+    return own.save_pretrained if own is not None else lambda folder: None
+
+
+def _tokenizer_of(name: str) -> Any | None:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError, TypeError, ImportError):
+        return None
+    # For a folder without one, transformers may make a tokenizer of special tokens alone.
+    return tokenizer if len(tokenizer) > 2 * len(tokenizer.all_special_ids) + 2 else None
+
+
+def _require_same_tokens(store: Store, models_ids: dict[str, int], name: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        store.save_tokenizer(folder)
+        stores_ids = Tokenizer.from_file(str(Path(folder, "tokenizer.json"))).get_vocab()
+    tokens = {index: token for token, index in models_ids.items()}
+    odd = [(i, token) for token, i in stores_ids.items() if tokens.get(i, token) != token]
+    if len(odd) > _SHARE_THAT_MAY_DIFFER * len(stores_ids):
+        index, token = min(odd)
+        raise ValueError(
+            f"data: {store.path} was tokenized with {store.tokenizer_name}, which is not the "
+            f"tokenizer of {name}: id {index} is {json.dumps(token)} in the store and "
+            f"{json.dumps(tokens[index])} to the model. Prepare the data with --tokenizer {name}"
+        )
+
+
+def _require_ids_below(store: Store, rows: int) -> None:
+    needed = store.vocab_size
+    if needed is None:  # a Megatron pair does not say, so some of its samples must
+        spread = range(0, len(store), len(store) // 256 + 1)
+        needed = max(
+            (int(store[i]["input_ids"].numpy().max(initial=0)) + 1 for i in spread), default=0
+        )
+    if needed > rows:
+        maker = (
+            f"its tokenizer, {store.tokenizer_name}, has" if store.tokenizer_name else "it needs"
+        )
+        raise ValueError(
+            f"data: {store.path} does not fit the model: {maker} {needed:,} ids, and the model's "
+            f"vocab_size is {rows:,}"
+        )
