@@ -1,0 +1,101 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.train.cases import config_for
+from tests.train.jobs import write_config
+from varlen.train.loop import lr_factor
+from varlen.train.sections import Config, ScheduleSection
+from varlen.train.settings import flatten, load_config
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stesp=3", "train.stesp: unknown key. Did you mean train.steps?"),
+        ("trian.steps=3", "trian: unknown key. Did you mean train?"),
+        ("steps=3", "steps: unknown key. Did you mean train.steps?"),
+        ("train.lr=1", "train.lr: unknown key. Did you mean optimizer.lr?"),
+        ("data.max_token=3", "data.max_token: unknown key. Did you mean data.max_tokens?"),
+        ("data.rank=3", "data.rank: unknown key"),
+        ("optimizer.beta=[0, 0]", "optimizer.beta: unknown key. Did you mean optimizer.betas?"),
+        ("optimizer.momentum=0.9", "optimizer.momentum: unknown key"),
+        ("optimizer.name=AdamW", 'optimizer.name: "AdamW" is not registered. Did you mean adamw?'),
+        ("optimizer.lr=fast", "optimizer.lr: must be a number of at least 0, got 'fast'"),
+        ("optimizer.betas=[2, 0]", "optimizer: Invalid beta"),
+        ("train.steps=0", "train.steps: must be an integer of at least 1, got 0"),
+        ("train.epochs=1", "train: give steps or epochs, not both"),
+        ("train.dtype=float16", "train.dtype: Unsupported dtype: 'float16'"),
+        ("train.dtype=int8", "train.dtype: a model trains in fp32, bf16 or fp16"),
+        ("train.eval_every=5", "train.eval_every: needs data.eval_store"),
+        ("train=5", "train: must be a section"),
+        ("model=null", "model: this key is required"),
+        ("data.max_tokens=many", "data.max_tokens: must be an integer, got 'many'"),
+        ("data.max_tokens=0", "data: max_tokens must be from 1"),
+        ("data.layout=padding", "data.layout: must be one of flat, padded"),
+        ("data.store=null", "data: give store, or files"),
+        ("data.store=nowhere", "nowhere: there is no such store"),
+        ("data.text=text", "data.text: this is an option for data.files"),
+        ("data.mlm_probability=0.1", "data.mlm_probability: this is for masked_lm"),
+        ("parallel.replicate=2", "parallel.replicate: 2 does not divide the number of ranks, 1"),
+        ("model.task=regression", "serves causal_lm or masked_lm, not regression"),
+        ("model.task=masked_lm", "transformers has no masked_lm model of type llama"),
+        ("model.name=./no/such/folder", 'model.name: cannot load "./no/such/folder"'),
+        ("model.config.model_type=lama", "'lama' is unknown. Did you mean llama?"),
+        ("model.config.hiden_size=8", "Did you mean model.config.hidden_size?"),
+        ("model.config.hidden_size=wide", "model.config.hidden_size: "),
+        ("model.config.hidden_size=15", "model.config: "),
+        ("imports=no_such_module", "imports: cannot import no_such_module"),
+        ("imports=[absent.py]", "imports: there is no file"),
+    ],
+)
+def test_a_mistake_gets_one_message(cli, store, tmp_path, override, message):
+    path = write_config(tmp_path, config_for(store.path, tmp_path / "out"))
+    code, _, errors = cli("train", path, override)
+    assert (code, errors.count("\n")) == (1, 1)
+    assert message in errors
+
+
+def test_a_missing_file_is_named(cli, tmp_path):
+    code, _, errors = cli("train", tmp_path / "absent.yaml")
+    assert (code, errors) == (1, f"error: {tmp_path}/absent.yaml: No such file or directory\n")
+
+
+def test_an_exponent_without_a_point_is_a_float_everywhere(tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        "model: {config: {model_type: llama, rms_norm_eps: 1e-5}}\n"
+        "data: {store: s}\noptimizer: {lr: 3e-4, eps: 1e-6}\ntrain: {steps: 1e3}\nparallel:\n"
+    )
+    config = load_config(tmp_path / "config.yaml")
+    assert (config.optimizer.lr, config.optimizer.options) == (3e-4, {"eps": 1e-6})
+    assert (config.model.config["rms_norm_eps"], config.train.steps) == (1e-5, 1000)
+
+
+@pytest.mark.parametrize(
+    ("name", "factors"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ("cosine", [0.5, 1, 1, 0.8682, 0.55, 0.2318]),
+    ],
+)
+def test_schedules_warm_up_and_decay(name, factors):
+    found = [lr_factor(ScheduleSection(name, 2), step, 6) for step in range(1, 7)]
+    assert found == pytest.approx(factors, abs=1e-4)
+
+
+def test_the_docs_list_every_key():
+    config = load_config(ROOT / "examples" / "gsm8k.yaml")
+    page = (ROOT / "docs" / "config.md").read_text()
+    own = [
+        f"{section.name}.{key.name}"
+        for section in dataclasses.fields(Config)
+        if dataclasses.is_dataclass(section.type)
+        for key in dataclasses.fields(section.type)
+    ]
+    assert set(own) <= set(re.findall(r"`([\w.]+)`", page))
+    assert set(own) <= flatten(config).keys()
