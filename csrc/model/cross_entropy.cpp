@@ -24,7 +24,7 @@ void cross_entropy(const TensorView& logits, const TensorView& targets, const Te
   }
   launch(
       CrossEntropy{logits.dtype, logits.data, rows, columns, logits.strides[0], ids, losses.data},
-      logits.device);
+      losses);
 }
 
 }  // namespace varlen

@@ -4,6 +4,7 @@
 #include <initializer_list>
 
 #include "base/cpu_level.h"
+#include "base/huge_pages.h"
 #include "base/tensor.h"
 
 namespace varlen {
@@ -19,8 +20,11 @@ inline bool is_dense_like(const TensorView& tensor, const TensorView& other) {
   return tensor.device == other.device && tensor.is_contiguous() && tensor.numel() == other.numel();
 }
 
+// Runs a job that writes `result`, on the result's device.
 template <class Job>
-void launch(const Job& job, const Device& device) {
+void launch(const Job& job, const TensorView& result) {
+  const Device& device = result.device;
+  if (!device.cuda) prefer_huge_pages(result.data, result.numel() * result.itemsize);
   with_device(
       device, [&] { with_cpu_level([&](auto level) { run_on_cpu<level()>(job); }); },
       [&](const auto& cuda) { run_on_cuda(job, cuda); });

@@ -24,7 +24,7 @@ RmsNorm describe(const TensorView& x, const TensorView& weight, float epsilon, f
 void rms_norm(const TensorView& x, const TensorView& weight, float epsilon, float offset,
               const TensorView& y, const TensorView& scales) {
   const RmsNorm job = describe(x, weight, epsilon, offset, y, scales);
-  if (job.rows > 0) launch(job, x.device);
+  if (job.rows > 0) launch(job, y);
 }
 
 void rms_norm_backward(const TensorView& x, const TensorView& weight, float offset,
@@ -36,7 +36,7 @@ void rms_norm_backward(const TensorView& x, const TensorView& weight, float offs
           "rms_norm: the gradients' buffers do not fit the input");
   job.x_grad = x_grad.data;
   job.band_grads = band_grads.as<float>();
-  if (job.rows > 0) launch(job, x.device);
+  if (job.rows > 0) launch(job, x_grad);
 }
 
 }  // namespace varlen

@@ -17,7 +17,7 @@ void rotate(const TensorView& x, const TensorView& cos, const TensorView& sin, b
   if (x.numel() == 0) return;
   launch(Rotary{x.dtype, cos.dtype, tokens, x.shape[1], width / 2, inverse ? -1.0F : 1.0F, x.data,
                 cos.data, sin.data, y.data},
-         x.device);
+         y);
 }
 
 }  // namespace varlen
