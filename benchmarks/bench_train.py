@@ -85,7 +85,7 @@ def make_stores(folder: Path, vocabulary: int) -> dict[str, Path]:
     }
     for name, samples in workloads.items():
         rows = ({"ids": (np.asarray(ids) % vocabulary).tolist()} for ids in samples)
-        varlen.prepare(rows, folder / name, tokens="ids")
+        varlen.prepare(rows, folder / name, tokens="ids", quiet=True)
     return {name: folder / name for name in workloads}
 
 
@@ -170,7 +170,7 @@ def main() -> None:
     options = parser.parse_args()
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.bench_train", "varlen.model"])
+    context.set_forkserver_preload(["benchmarks.stock_training", "varlen.train.learner"])
     for name in options.models:
         shape, results = SHAPES[name], {}
         with tempfile.TemporaryDirectory() as folder:
