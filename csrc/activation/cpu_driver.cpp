@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "activation/cpu_tables.h"
 #include "activation/drivers.h"
 #include "base/parallel.h"
 
@@ -9,6 +10,8 @@ namespace varlen::activation {
 namespace {
 
 constexpr int64_t kDefaultGrain = 8192;
+// From here on, filling a table costs about as much as one call without it.
+constexpr int64_t kTableFrom = 1 << 16;
 constexpr int64_t kBufferBytes = 2048;
 // Rows shorter than this are joined in the buffers, to spare a kernel call for each.
 constexpr int64_t kShortRow = 4 * kRunMultiple;
@@ -50,8 +53,7 @@ class Cursor {
 template <class Word>
 class Walk {
  public:
-  Walk(const Layout& layout, RunKernel kernel, const Parameters& parameters)
-      : layout_(layout), kernel_(kernel), parameters_(parameters) {}
+  Walk(const Layout& layout, Runner runner) : layout_(layout), runner_(runner) {}
 
   void run(int64_t begin, int64_t end) {
     Cursor cursor(layout_, begin);
@@ -112,7 +114,7 @@ class Walk {
       gather(i, 0, cursor.at(i), count);
       repeated_[i] = step(i) == 0 && count == kCapacity ? cursor.at(i) : nullptr;
     }
-    kernel_(parameters_, data.data(), count);
+    runner_.kernel(runner_.context, data.data(), count);
     for (int i = 0; i < layout_.outputs; ++i) {
       if (step(i) != kSize) scatter(i, 0, cursor.at(i), count);
     }
@@ -144,30 +146,34 @@ class Walk {
     };
     Cursor start = cursor;
     each_piece(cursor, layout_.outputs, layout_.operands, &Walk::gather);
-    kernel_(parameters_, data.data(), padded);
+    runner_.kernel(runner_.context, data.data(), padded);
     if (scatters) each_piece(start, 0, layout_.outputs, &Walk::scatter);
   }
 
   const Layout& layout_;
-  RunKernel kernel_;
-  const Parameters& parameters_;
+  Runner runner_;
   // The element that a broadcast input's buffer is full of, if any.
   std::array<const char*, kMaxOperands> repeated_ = {};
   alignas(64) Word buffers_[kMaxOperands][kCapacity];
 };
 
+Runner runner_for(const Op& op, const Layout& layout, const Tuning& tuning) {
+  if (layout.itemsize == 2 && (tuning.table == 0 ? layout.numel >= kTableFrom : tuning.table > 0)) {
+    if (const auto runner = table_runner(op)) return *runner;
+  }
+  return {with_cpu_level([&](auto level) { return find_run_kernel<level()>(op); }), &op.parameters};
+}
+
 }  // namespace
 
 void apply_on_cpu(const Op& op, const Layout& layout, const Tuning& tuning) {
-  const RunKernel kernel = with_cpu_level([&](auto level) { return find_run_kernel<level()>(op); });
+  const Runner runner = runner_for(op, layout, tuning);
   const int64_t asked = std::min(tuning.grain > 0 ? tuning.grain : kDefaultGrain, layout.numel);
   parallel_for(layout.numel, ceil_div(asked, kRunMultiple) * kRunMultiple,
                [&](int64_t begin, int64_t end) {
-                 if (layout.itemsize == 2)
-                   return Walk<uint16_t>(layout, kernel, op.parameters).run(begin, end);
-                 if (layout.itemsize == 4)
-                   return Walk<uint32_t>(layout, kernel, op.parameters).run(begin, end);
-                 Walk<uint64_t>(layout, kernel, op.parameters).run(begin, end);
+                 if (layout.itemsize == 2) return Walk<uint16_t>(layout, runner).run(begin, end);
+                 if (layout.itemsize == 4) return Walk<uint32_t>(layout, runner).run(begin, end);
+                 Walk<uint64_t>(layout, runner).run(begin, end);
                });
 }
 

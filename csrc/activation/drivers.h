@@ -12,11 +12,25 @@ inline constexpr int64_t kRunMultiple = 32;
 
 inline constexpr int kMaxBlock = 512;
 
-// `data` holds the outputs, then the inputs.
-using RunKernel = void (*)(const Parameters& parameters, char* const* data, int64_t count);
+// `data` holds the outputs, then the inputs. `context` is the op's Parameters, or its table.
+using RunKernel = void (*)(const void* context, char* const* data, int64_t count);
+
+struct Runner {
+  RunKernel kernel;
+  const void* context;
+};
+
+struct TableKernels {
+  RunKernel fill = nullptr;  // null where a table would not pay
+  RunKernel look_up = nullptr;
+  bool rounded = false;  // whether the entries are 16-bit results, or float factors
+};
 
 template <CpuLevel>
 RunKernel find_run_kernel(const Op& op);
+
+template <CpuLevel>
+TableKernels find_table_kernels(const Op& op);
 
 void apply_on_cpu(const Op& op, const Layout& layout, const Tuning& tuning);
 void apply_on_cuda(const Op& op, const Layout& layout, const Tuning& tuning, const Device& device);

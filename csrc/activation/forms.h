@@ -4,7 +4,6 @@
 // `backward(in, grad, out)` one gradient for each input. The drivers see only passes.
 #pragma once
 
-#include <array>
 #include <string_view>
 
 #include "activation/activation.h"
@@ -109,14 +108,19 @@ struct ClampBetween {
     const V x = in[0];
     const V low = kBelow ? in[1] : splat<V>(-kInfinity<V>);
     const V high = kAbove ? in[kInputs - 1] : splat<V>(kInfinity<V>);
-    const V shared = select((low < high) & (splat<V>(tie) > 0.0F), grad * tie, V{});
-    const auto under = (x < low) & ((low < high) | ((low == high) & (splat<V>(tie) > 0.0F)));
-    const V to_low = kBelow ? select(x == low, shared, V{}) : V{};
-    const V to_high = kAbove ? select(x == high, shared, V{}) : V{};
-    const auto tied = (to_low != 0.0F) | (to_high != 0.0F);
-    out[0] = select((x >= low) & (x <= high), select(tied, shared, grad), V{});
-    if constexpr (kBelow) out[1] = select(under, grad, to_low);
-    if constexpr (kAbove) out[kInputs - 1] = select((x > high) | (high < low), grad, to_high);
+    const auto splits = splat<V>(tie) > 0.0F;
+    const auto apart = kBelow && kAbove ? low < high : x == x;
+    const auto at_low = splits & apart & (kBelow ? x == low : x < low);
+    const auto at_high = splits & apart & (kAbove ? x == high : x > high);
+    const V half = grad * 0.5F;
+    out[0] = select(at_low | at_high, half, select((x >= low) & (x <= high), grad, V{}));
+    if constexpr (kBelow) {
+      const auto under = (x < low) & (apart | (splits & (low == high)));
+      out[1] = select(at_low, half, select(under, grad, V{}));
+    }
+    if constexpr (kAbove) {
+      out[kInputs - 1] = select(at_high, half, select((x > high) | (high < low), grad, V{}));
+    }
   }
 };
 
@@ -143,38 +147,37 @@ struct Pass {
 template <class... Forms>
 struct FormList {};
 
+// The activations with an exponential in them.
 template <class T>
-using AllForms =
+using SmoothForms = FormList<Unary<Sigmoid<T>>, Unary<Tanh<T>>, Unary<Silu<T>>, Unary<Gelu<T>>,
+                             Unary<GeluTanh<T>>, Unary<Mish<T>>, Unary<Elu<T>>, Unary<Softplus<T>>>;
+
+template <class T>
+using OtherForms =
     FormList<Unary<Relu<T>>, Unary<LeakyRelu<T>>, Unary<Hardsigmoid<T>>, Unary<Hardswish<T>>,
-             Unary<Clamp<T>>, Unary<NanToNum<T>>, Unary<Sigmoid<T>>, Unary<Tanh<T>>, Unary<Silu<T>>,
-             Unary<Gelu<T>>, Unary<GeluTanh<T>>, Unary<Mish<T>>, Unary<Elu<T>>, Unary<Softplus<T>>,
-             Gated<Silu<T>>, Gated<Gelu<T>>, Gated<GeluTanh<T>>, Prelu,
-             ClampBetween<T, true, false>, ClampBetween<T, false, true>,
+             Unary<Clamp<T>>, Unary<NanToNum<T>>, Gated<Silu<T>>, Gated<Gelu<T>>,
+             Gated<GeluTanh<T>>, Prelu, ClampBetween<T, true, false>, ClampBetween<T, false, true>,
              ClampBetween<T, true, true>>;
 
+// &Driver<T, Pass>::run for the op's pass, or null if the list does not have it.
 template <template <class, class> class Driver, class T, class... Forms>
 auto find_in(FormList<Forms...> /*list*/, const Op& op) {
-  struct Row {
-    std::string_view name;
-    int inputs;
-    decltype(&Driver<T, Pass<Prelu, false>>::run) forward, backward;
-  };
-  static constexpr std::array kRows = {Row{Forms::kName, Forms::kInputs,
-                                           &Driver<T, Pass<Forms, false>>::run,
-                                           &Driver<T, Pass<Forms, true>>::run}...};
-  for (const Row& row : kRows) {
-    if (row.inputs == op.inputs && row.name == op.name)
-      return op.backward ? row.backward : row.forward;
-  }
-  fail("there is no activation \"", op.name, "\" of ", op.inputs, " inputs");
+  decltype(&Driver<T, Pass<Prelu, false>>::run) found = nullptr;
+  (void)((op.inputs == Forms::kInputs && op.name == Forms::kName &&
+          (found = op.backward ? &Driver<T, Pass<Forms, true>>::run
+                               : &Driver<T, Pass<Forms, false>>::run)) ||
+         ...);
+  return found;
 }
 
-// &Driver<T, Pass>::run, for the op's type and pass.
 template <template <class, class> class Driver>
 auto find_kernel(const Op& op) {
-  return with_float_type(op.dtype, [&]<class T>(std::type_identity<T>) {
-    return find_in<Driver, T>(AllForms<T>{}, op);
+  const auto found = with_float_type(op.dtype, [&]<class T>(std::type_identity<T>) {
+    const auto smooth = find_in<Driver, T>(SmoothForms<T>{}, op);
+    return smooth != nullptr ? smooth : find_in<Driver, T>(OtherForms<T>{}, op);
   });
+  require(found != nullptr, "there is no activation \"", op.name, "\" of ", op.inputs, " inputs");
+  return found;
 }
 
 }  // namespace VARLEN_LANES

@@ -181,7 +181,7 @@ struct Gelu {
 template <class T>
 struct Mish {
   static constexpr std::string_view kName = "mish";
-  static constexpr float kLinearFrom = 20;
+  static constexpr float kLinearFrom = 22;
 
   template <Lane V>
   VARLEN_INLINE static V clamped(V x) {

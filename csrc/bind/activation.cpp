@@ -10,6 +10,7 @@
 #include "activation/layout.h"
 #include "base/huge_pages.h"
 #include "bind/module.h"
+#include "bind/route.h"
 #include "bind/tensor.h"
 
 namespace varlen {
@@ -20,8 +21,12 @@ using activation::kMaxOperands;
 // Below this many elements a kernel is over before another thread could use the GIL.
 constexpr int64_t kLongCall = 1 << 15;
 
+constexpr size_t kMaxTensors = kMaxOperands / 2 + 1;
+
+using Items = std::span<PyObject* const>;
+
 // The items of a tuple or a list. Reading them in place spares each call several allocations.
-std::span<PyObject* const> items_of(nb::handle sequence, size_t most) {
+Items items_of(nb::handle sequence, size_t most) {
   PyObject* object = sequence.ptr();
   require(PyTuple_Check(object) || PyList_Check(object), "expected a tuple or a list");
   const auto count = static_cast<size_t>(PySequence_Fast_GET_SIZE(object));
@@ -51,15 +56,15 @@ activation::Tuning tuning_of(nb::handle sequence) {
 
 class Tensors {
  public:
-  Tensors(std::string_view name, nb::handle sequence) {
-    for (nb::handle tensor : items_of(sequence, kMaxOperands / 2 + 1)) {
+  Tensors(std::string_view name, Items tensors) {
+    for (nb::handle tensor : tensors) {
       TensorView& view = views_[count_++];
       if (tensor.is_none()) continue;
       view = view_of(tensor);
       if (view.dtype > DType::f64) {
         throw nb::type_error(
             message(name, ": the dtype must be float16, bfloat16, float32 or float64, got ",
-                    nb::str(tensor.attr("dtype")).c_str())
+                    nb::str(nb::handle(nb::getattr(tensor, "dtype"))).c_str())
                 .c_str());
       }
     }
@@ -82,7 +87,7 @@ class Tensors {
   std::span<const TensorView> views() const { return {views_.data(), count_}; }
 
  private:
-  std::array<TensorView, kMaxOperands / 2 + 1> views_;
+  std::array<TensorView, kMaxTensors> views_;
   size_t count_ = 0;
   std::vector<int64_t> half_shape_;
 };
@@ -90,8 +95,8 @@ class Tensors {
 enum class Mode : uint8_t { forward, backward, into, halves_forward, halves_backward };
 
 template <Mode kMode>
-void call(std::string_view name, nb::handle parameters, nb::handle tuning, nb::handle results,
-          nb::handle arguments) {
+void run(std::string_view name, nb::handle parameters, nb::handle tuning, Items results,
+         Items arguments) {
   constexpr bool kBackward = kMode == Mode::backward || kMode == Mode::halves_backward;
   Tensors inputs(name, arguments);
   Tensors outputs(name, results);
@@ -111,7 +116,42 @@ void call(std::string_view name, nb::handle parameters, nb::handle tuning, nb::h
   activation::apply(op, outputs.views(), inputs.views(), choices);
 }
 
+template <Mode kMode>
+void call(std::string_view name, nb::handle parameters, nb::handle tuning, nb::handle results,
+          nb::handle arguments) {
+  run<kMode>(name, parameters, tuning, items_of(results, kMaxTensors),
+             items_of(arguments, kMaxTensors));
+}
+
+nb::object value(nb::handle x, std::string_view name, nb::handle parameters, nb::handle tuning) {
+  static PyObject* empty_like = nullptr;
+  if (empty_like == nullptr)
+    empty_like = nb::object(nb::module_::import_("torch").attr("empty_like")).release().ptr();
+  PyObject* input = x.ptr();
+  PyObject* output = PyObject_Vectorcall(empty_like, &input, 1, nullptr);
+  if (output == nullptr) throw nb::python_error();
+  nb::object result = nb::steal(output);
+  run<Mode::forward>(name, parameters, tuning, {&output, 1}, {&input, 1});
+  return result;
+}
+
+// The commonest call, with no Python between the routing, the allocation and the kernel.
+nb::object value_if_direct(nb::handle x, std::string_view name, nb::handle parameters,
+                           nb::handle tuning) {
+  if (!is_direct_if_viewable(x)) return nb::none();
+  try {
+    return value(x, name, parameters, tuning);
+  } catch (const nb::python_error& error) {
+    // There may be no view to be had. The full route knows what to do, or fails in the same way.
+    if (!error.matches(PyExc_Exception)) throw;
+  } catch (const std::invalid_argument&) {  // as above
+  }
+  return nb::none();
+}
+
 void bind(nb::module_& module) {
+  module.def("activation_value_if_direct", value_if_direct);
+  module.def("activation_value", value);
   // Each takes (name, parameters, tuning, outputs, inputs). Only `into` writes to used memory.
   module.def("activation_forward", call<Mode::forward>);
   module.def("activation_backward", call<Mode::backward>);

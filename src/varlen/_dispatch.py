@@ -4,39 +4,20 @@ A direct call costs about 1 µs, an `autograd.Function` about 8 and a registered
 each call takes the cheapest route that is right for it.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_functorch_active = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
-_grad_enabled = torch.is_grad_enabled
+from varlen._core import route as _eager_route
 
 DIRECT, AUTOGRAD, REGISTERED = range(3)
 
 
-def route(tensors: Iterable[Any]) -> int:
-    """The way to reach a kernel with these tensors, any of which may be None."""
-    if is_compiling() or _dispatch_modes() or _functorch_active() or _jit_tracing():
-        return REGISTERED
-    way = DIRECT
-    for tensor in tensors:
-        if type(tensor) in _PLAIN_TYPES:
-            # The core sees raw memory: torch must resolve lazy negation and conjugation.
-            if tensor.is_neg() or tensor.is_conj() or tensor.is_meta:
-                return REGISTERED
-            if tensor.requires_grad and _grad_enabled():
-                way = AUTOGRAD
-        elif tensor is not None and hasattr(tensor, "__torch_function__"):
-            return REGISTERED
-    # Inside a dual level the node refuses tangents, which a direct call would drop silently.
-    return AUTOGRAD if forward_ad._current_level >= 0 else way
+def route(args: tuple[Any, ...]) -> int:
+    """The way to reach a kernel with these arguments: tensors, lists of them, or anything else."""
+    return REGISTERED if is_dynamo_compiling() else _eager_route(args)
 
 
 def define_op(
@@ -54,7 +35,10 @@ def define_op(
     are `setup_context` and `backward` of `torch.library.register_autograd`. Arguments are
     positional, none is written to, and only the first may be a list of tensors.
     """
-    registered = torch.library.custom_op(f"varlen::{name}", run, mutates_args=(), schema=schema)
+    # torch takes only Python functions here, and `run` may be the core's own.
+    registered = torch.library.custom_op(
+        f"varlen::{name}", lambda *args: run(*args), mutates_args=(), schema=schema
+    )
     registered.register_fake(fake)
     overload = getattr(torch.ops.varlen, name).default
     takes_list = schema.startswith("(Tensor[]")
@@ -64,12 +48,11 @@ def define_op(
         differentiable = _autograd_node(name, run, save, backward, takes_list)
 
     ways = (run, differentiable, overload)
-    kinds = [str(argument.type) for argument in overload._schema.arguments]
-    tensors_end = max((i + 1 for i, kind in enumerate(kinds) if "Tensor" in kind), default=0)
 
     def call(*args: Any) -> Any:
-        tensors = (*args[0], *args[1:tensors_end]) if takes_list else args[:tensors_end]
-        return ways[route(tensors)](*args)
+        if is_dynamo_compiling():  # `route` written out, to spare each call a frame
+            return overload(*args)
+        return ways[_eager_route(args)](*args)
 
     return call
 

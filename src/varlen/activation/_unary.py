@@ -3,11 +3,12 @@
 Every op takes the core's name for a formula, its numbers, and a tuning, which may be empty.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, empty_like
+from torch.compiler import is_dynamo_compiling
 
 from varlen import _core
 from varlen._dispatch import AUTOGRAD, DIRECT, define_op, route
@@ -17,14 +18,8 @@ Numbers = Sequence[float]
 Tuning = Sequence[int]
 SETTINGS = "str name, float[] numbers, int[] tuning"
 
-_forward = _core.activation_forward
+_value_if_direct: Callable[..., Tensor | None] = _core.activation_value_if_direct
 _increment_version = torch._C._increment_version
-
-
-def _value(x: Tensor, name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
-    result = empty_like(x)
-    _forward(name, numbers, tuning, (result,), (x,))
-    return result
 
 
 def _gradient(x: Tensor, grad: Tensor, name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
@@ -59,14 +54,20 @@ def _double_backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
     return through_x, chain(x, outer, *ctx.settings), None, None, None
 
 
-activate = define_op(
+_routed = define_op(
     "activation",
     f"(Tensor x, {SETTINGS}) -> Tensor",
-    _value,
+    _core.activation_value,
     fake=lambda x, *_: empty_like(x),
     save=_save,
     backward=_backward,
 )
+
+
+def activate(x: Tensor, name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
+    result = None if is_dynamo_compiling() else _value_if_direct(x, name, numbers, tuning)
+    return _routed(x, name, numbers, tuning) if result is None else result
+
 
 # grad times the slope at x.
 chain = define_op(
@@ -94,7 +95,15 @@ torch.library.custom_op(
     mutates_args=("out",),
     schema=f"(Tensor(a!) out, Tensor[] inputs, {SETTINGS}) -> ()",
 ).register_fake(lambda *_: None)
-_registered_write = torch.ops.varlen.activation_into.default
+
+
+def _write_registered(out: Tensor, inputs: Sequence[Tensor], *settings: Any) -> None:
+    target = out
+    if not is_dynamo_compiling():  # torch cannot resolve negated views for an op with no result.
+        target, *inputs = (t.clone() if t.is_neg() else t for t in (out, *inputs))
+    torch.ops.varlen.activation_into.default(target, list(inputs), *settings)
+    if target is not out:
+        out.copy_(target)
 
 
 class _InPlace(torch.autograd.Function):
@@ -127,7 +136,7 @@ def activate_in_place(x: Tensor, name: str, numbers: Numbers, tuning: Tuning) ->
     elif x.requires_grad and torch.is_grad_enabled():
         x.copy_(activate(x.clone(), name, numbers, tuning))
     else:
-        _registered_write(x, [], name, numbers, tuning)
+        _write_registered(x, (), name, numbers, tuning)
     return x
 
 
@@ -145,5 +154,5 @@ def activate_into(out: Tensor, inputs: Sequence[Tensor], name: str, numbers: Num
         _write(out, inputs, name, numbers, ())
         _increment_version((out,))
     else:
-        _registered_write(out, list(inputs), name, numbers, ())
+        _write_registered(out, inputs, name, numbers, ())
     return out
