@@ -66,7 +66,13 @@ def test_a_tangent_is_refused_not_dropped():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_vmap_and_jit_tracing_reach_the_registered_op():
+def test_vmap_reaches_the_registered_op():
     x = torch.tensor([[-1.0, 2.0], [3.0, -4.0]])
     assert torch.equal(torch.vmap(activation.relu)(x), x.relu())
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+@pytest.mark.filterwarnings("ignore")
+def test_jit_tracing_reaches_the_registered_op():
+    x = torch.tensor([-1.0, 2.0])
     assert torch.equal(torch.jit.trace(activation.ReLU(), x)(-x), (-x).relu())
