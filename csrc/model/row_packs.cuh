@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 
 #include "base/cuda.cuh"
@@ -35,7 +36,16 @@ struct Pack {
     Raw<T> raw;
 #pragma unroll
     for (int i = 0; i < N; ++i) raw.values[i] = narrow<T>(values[i]);
-    *reinterpret_cast<Raw<T>*>(target) = raw;
+    if constexpr (sizeof raw % sizeof(uint4) == 0) {
+      // The compiler may split a plain assignment into narrow stores; it cannot split these.
+      uint4 words[sizeof raw / sizeof(uint4)];
+      memcpy(words, &raw, sizeof raw);
+      auto* place = reinterpret_cast<uint4*>(target);
+#pragma unroll
+      for (const uint4& word : words) __stwb(place++, word);
+    } else {
+      *reinterpret_cast<Raw<T>*>(target) = raw;
+    }
   }
 
   __device__ __forceinline__ S& operator[](int i) { return values[i]; }

@@ -27,7 +27,7 @@ def attend(
     if torch.is_autocast_enabled(device) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    if not _flash_can(query, options):
+    if options.softcap is not None or not flash_takes(query, query.shape[-1]):
         return _attend_by_groups(query, key, value, cu_seqlens, options)  # type: ignore[no-any-return]
     # This is the kernel behind torch.nn.attention.varlen.varlen_attn, which itself has no dropout
     # and reaches it through a Python op in each direction.
@@ -50,13 +50,13 @@ def attend(
     return output
 
 
-def _flash_can(query: Tensor, options: Options) -> bool:
+def flash_takes(like: Tensor, head_width: int) -> bool:
+    """Whether the FlashAttention kernel takes such heads, with the dtype and device of `like`."""
     return (
-        query.is_cuda
-        and query.dtype in (torch.float16, torch.bfloat16)
-        and options.softcap is None
-        and query.shape[-1] % 8 == 0
-        and query.shape[-1] <= _widest_flash_head(query.device.index)
+        like.is_cuda
+        and like.dtype in (torch.float16, torch.bfloat16)
+        and head_width % 8 == 0
+        and head_width <= _widest_flash_head(like.device.index)
     )
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from varlen.model.families import family_of, find_transformer
+from varlen.model.graphed import GraphedBody
 from varlen.model.output_layer import linear_cross_entropy
 
 
@@ -13,10 +14,10 @@ class SummedLoss(nn.Module):
     """The fp32 sum of a batch's token losses under a patched causal or masked language model.
 
     It reads the output layer's weight without calling the layer, so FSDP2 must hold that weight in
-    the group of this module.
+    the group of this module. With `graphed`, training runs the layers below it as a `GraphedBody`.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, graphed: bool = False) -> None:
         super().__init__()
         self.model = model
         transformer = find_transformer(model)
@@ -31,11 +32,15 @@ class SummedLoss(nn.Module):
                 "output_router_logits to false"
             )
         self._shift = int(transformer.can_generate())
+        self._graphed = GraphedBody(transformer) if graphed else None
 
     def forward(self, batch: Any) -> Tensor:
         model = find_transformer(self.model)
-        inputs = {name: value for name, value in batch.items() if name != "labels"}
-        hidden = model.base_model(**inputs | {"use_cache": False})[0].flatten(0, 1)
+        if self._graphed is not None and torch.is_grad_enabled():
+            hidden = self._graphed(batch)
+        else:
+            inputs = {name: value for name, value in batch.items() if name != "labels"}
+            hidden = model.base_model(**inputs | {"use_cache": False})[0].flatten(0, 1)
         labels = batch["labels"]
         positions = getattr(batch, "_loss_positions", None)
         if positions is None:
