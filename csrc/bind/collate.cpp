@@ -1,13 +1,9 @@
-// Collation of data that is not in a store: arrays, and Python's own lists.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
-
+// Collation of data that is in arrays, and not in a store.
 #include "base/error.h"
 #include "bind/module.h"
 #include "bind/store_arrays.h"
 #include "collate/masking.h"
 #include "collate/rows.h"
-#include "store/store.h"
 
 namespace varlen {
 namespace {

@@ -6,6 +6,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/error.h"
+#include "bind/host_tensor.h"
 #include "bind/module.h"
 #include "bind/store_arrays.h"
 #include "collate/prefetcher.h"
@@ -16,58 +18,68 @@ namespace {
 using namespace nb::literals;
 using Place = std::array<int64_t, 5>;
 using Lent = std::pair<uintptr_t, size_t>;  // An address and a size in bytes.
-using AnyArray = nb::ndarray<nb::numpy>;
 
-constexpr std::array<const char*, 7> kFieldNames = {
-    "input_ids", "position_ids",  "attention_mask", "token_type_ids",
-    "labels",    "cu_seq_lens_q", "loss_positions"};
-
-const char* name_of(Field field) { return kFieldNames.at(static_cast<size_t>(field)); }
+// Made once: hashing a fresh key for each tensor would take as long as making the tensor.
+nb::handle name_of(Field field) {
+  static const std::array kNames = {
+      PyUnicode_InternFromString("input_ids"),      PyUnicode_InternFromString("position_ids"),
+      PyUnicode_InternFromString("attention_mask"), PyUnicode_InternFromString("token_type_ids"),
+      PyUnicode_InternFromString("labels"),         PyUnicode_InternFromString("cu_seq_lens_q"),
+      PyUnicode_InternFromString("loss_positions")};
+  return kNames.at(static_cast<size_t>(field));
+}
 
 std::span<std::byte> memory_of(Lent lent) {
   return {reinterpret_cast<std::byte*>(lent.first), lent.second};
 }
 
-// A capsule that keeps a batch's block out of the pool.
-nb::capsule owner_of(const FilledBatch& batch) {
-  require<std::logic_error>(batch.block != nullptr, "this batch lies in lent memory");
-  using Block = std::shared_ptr<std::byte>;
-  return {new Block(batch.block), [](void* block) noexcept { delete static_cast<Block*>(block); }};
+std::span<const int64_t> shape_of(const Placement& tensor) {
+  return std::span(tensor.shape).first(tensor.ndim);
 }
 
-nb::dict arrays(const FilledBatch& batch) {
-  const nb::capsule owner = owner_of(batch);
-  nb::dict views;
+// Each tensor keeps the batch's block out of the pool.
+void put_tensors(const FilledBatch& batch, const nb::dict& tensors) {
+  require<std::logic_error>(batch.block != nullptr, "this batch lies in lent memory");
   for (const Placement& tensor : batch.layout.tensors) {
-    const std::array<size_t, 2> shape = {static_cast<size_t>(tensor.shape[0]),
-                                         static_cast<size_t>(tensor.shape[1])};
-    const nb::dlpack::dtype dtype = tensor.dtype == DType::i64   ? nb::dtype<int64_t>()
-                                    : tensor.dtype == DType::i32 ? nb::dtype<int32_t>()
-                                                                 : nb::dtype<float>();
-    views[name_of(tensor.field)] = AnyArray(batch.block.get() + tensor.offset, tensor.ndim,
-                                            shape.data(), owner, nullptr, dtype);
+    tensors[name_of(tensor.field)] = host_tensor({batch.block, batch.block.get() + tensor.offset},
+                                                 tensor.dtype, shape_of(tensor));
   }
-  return views;
 }
 
 // Each tensor's name, dtype, shape and offset in bytes.
 auto placements(const FilledBatch& batch) {
-  std::vector<std::tuple<std::string_view, std::string_view, std::vector<int64_t>, int64_t>> all;
+  std::vector<std::tuple<nb::str, std::string_view, std::vector<int64_t>, int64_t>> all;
   for (const Placement& tensor : batch.layout.tensors) {
     const char* dtype = tensor.dtype == DType::i64   ? "int64"
                         : tensor.dtype == DType::i32 ? "int32"
                                                      : "float32";
-    all.emplace_back(name_of(tensor.field), dtype,
-                     std::vector(tensor.shape.begin(), tensor.shape.begin() + tensor.ndim),
-                     tensor.offset);
+    const std::span<const int64_t> shape = shape_of(tensor);
+    all.emplace_back(nb::borrow<nb::str>(name_of(tensor.field)), dtype,
+                     std::vector(shape.begin(), shape.end()), tensor.offset);
   }
   return all;
 }
 
-std::optional<OutArray<uint8_t>> own_block(const FilledBatch& batch) {
-  if (!batch.block) return std::nullopt;
-  return OutArray<uint8_t>(batch.block.get(), {static_cast<size_t>(batch.layout.bytes)},
-                           owner_of(batch));
+// For a batch that outgrew the memory lent for it.
+void copy_block(const FilledBatch& batch, Lent target) {
+  require<std::logic_error>(batch.block && batch.layout.bytes <= std::ssize(memory_of(target)),
+                            "this batch cannot be copied there");
+  std::copy_n(batch.block.get(), batch.layout.bytes, memory_of(target).begin());
+}
+
+nb::object tensor_of(std::vector<int64_t>&& values) {
+  values.reserve(1);  // So that even an empty tensor has an address.
+  const auto owner = std::make_shared<std::vector<int64_t>>(std::move(values));
+  return host_tensor({owner, owner->data()}, DType::i64, std::array{std::ssize(*owner)});
+}
+
+// All but the block, in one call.
+auto take_facts(FilledBatch& batch) {
+  const Position& after = batch.after;
+  return std::tuple(std::tuple(after.epoch, after.window, after.batch, after.earlier, after.dealt),
+                    batch.layout.longest, tensor_of(std::move(batch.sample_ids)),
+                    tensor_of(std::move(batch.lengths)), batch.step_tokens, batch.step_targets,
+                    batch.ends_step);
 }
 
 void make_collator(Collator* self, const std::vector<std::shared_ptr<Store>>& stores, uint64_t seed,
@@ -142,21 +154,12 @@ void bind(nb::module_& module) {
            "special_ids"_a, "masking"_a.none());
   nb::class_<BlockPool>(module, "BlockPool").def(nb::init<size_t>());
   nb::class_<FilledBatch>(module, "FilledBatch")
-      .def("arrays", arrays)
+      .def("put_tensors", put_tensors)
       .def("placements", placements)
-      .def("own_block", own_block)
+      .def("copy_block", copy_block)
       .def("bytes", [](const FilledBatch& batch) { return batch.layout.bytes; })
-      .def("longest", [](const FilledBatch& batch) { return batch.layout.longest; })
-      .def("take_facts",
-           [](FilledBatch& batch) {
-             return std::tuple(to_array(std::move(batch.sample_ids)),
-                               to_array(std::move(batch.lengths)), batch.step_tokens,
-                               batch.step_targets, batch.ends_step);
-           })
-      .def("after", [](const FilledBatch& batch) {
-        const Position& after = batch.after;
-        return std::tuple(after.epoch, after.window, after.batch, after.earlier, after.dealt);
-      });
+      .def("was_lent", [](const FilledBatch& batch) { return batch.block == nullptr; })
+      .def("take_facts", take_facts);
   nb::class_<Prefetcher>(module, "Prefetcher")
       .def("__init__", make_prefetcher, "plan"_a, "collator"_a, "pool"_a, "start"_a,
            "batches_per_step"_a, "rank"_a, "world_size"_a, "threads"_a, "lent"_a)

@@ -2,6 +2,10 @@
 
 #include <dlpack/dlpack.h>
 
+#include <array>
+
+#include "bind/host_tensor.h"
+
 namespace varlen {
 namespace {
 
@@ -73,6 +77,39 @@ bool try_view_of(nb::handle tensor, TensorView& view) noexcept {
   } catch (...) {
     return false;
   }
+}
+
+nb::object host_tensor(std::shared_ptr<void> data, DType dtype, std::span<const int64_t> shape) {
+  if (exchange == nullptr) load_exchange_api();
+  struct Held {
+    DLManagedTensorVersioned managed;
+    std::array<int64_t, 2> shape;
+    std::array<int64_t, 2> strides;
+    std::shared_ptr<void> data;
+  };
+  auto* held = new Held{
+      {}, {shape.front(), shape.back()}, {shape.size() == 2 ? shape[1] : 1, 1}, std::move(data)};
+  const DLDataType type{static_cast<uint8_t>(dtype == DType::f32 ? kDLFloat : kDLInt),
+                        static_cast<uint8_t>(dtype == DType::i64 ? 64 : 32), 1};
+  held->managed = {
+      .version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION},
+      .manager_ctx = held,
+      .deleter =
+          [](DLManagedTensorVersioned* self) { delete static_cast<Held*>(self->manager_ctx); },
+      .flags = 0,
+      .dl_tensor = {.data = held->data.get(),
+                    .device = {kDLCPU, 0},
+                    .ndim = static_cast<int32_t>(shape.size()),
+                    .dtype = type,
+                    .shape = held->shape.data(),
+                    .strides = held->strides.data(),
+                    .byte_offset = 0}};
+  // torch takes it over, and calls the deleter.
+  void* tensor = nullptr;
+  if (exchange->managed_tensor_to_py_object_no_sync(&held->managed, &tensor) != 0) {
+    throw nb::python_error();
+  }
+  return nb::steal(static_cast<PyObject*>(tensor));
 }
 
 }  // namespace varlen

@@ -27,6 +27,29 @@ int64_t* offset_or_null(int64_t* values, int64_t offset) {
   return values == nullptr ? nullptr : values + offset;
 }
 
+// Sample's copy_ids and copy_labels, but in one pass for the usual kinds of sample.
+void copy_tokens(const Sample& sample, int64_t begin, int64_t end, int64_t* ids, int64_t* labels) {
+  const bool wide = sample.id_type == IdType::i32;
+  if (labels == nullptr || sample.given_labels != nullptr || end > sample.length ||
+      !(wide || sample.id_type == IdType::u16)) {
+    sample.copy_ids(begin, end, ids);
+    if (labels != nullptr) sample.copy_labels(begin, end, labels);
+    return;
+  }
+  with_cpu_level([&](auto level) {
+    widen_twice<level()>(sample.ids + begin * (wide ? 4 : 2), wide, end - begin, ids, labels);
+  });
+  if (sample.cuts_mark == CutsMark::loss) {
+    int64_t done = begin;
+    sample.for_marked_runs(begin, end, [&](int64_t from, int64_t to) {
+      fill_value(labels + (done - begin), from - done, kNoLoss);
+      done = to;
+    });
+    fill_value(labels + (done - begin), end - done, kNoLoss);
+  }
+  sample.check();
+}
+
 // Samples are short and lie anywhere, so the hardware's own prefetching starts too late.
 void prefetch_ahead(std::span<const Piece> pieces, std::span<const Sample> samples, size_t now) {
   constexpr size_t kAhead = 2;
@@ -134,11 +157,11 @@ int64_t Collator::write_piece(const Piece& piece, const Sample& sample, int64_t 
   const int64_t end = piece.start + piece.length;
   if (label_type_ != LabelType::none && format_.truncates && end < sample.length) {
     write_truncated(sample, piece.length, format_.special, ids, types);
+    if (labels != nullptr) std::copy_n(ids, piece.length, labels);
   } else {
-    sample.copy_ids(piece.start, end, ids);
+    copy_tokens(sample, piece.start, end, ids, labels);
     if (types != nullptr) sample.copy_token_types(piece.start, end, types);
   }
-  if (labels != nullptr) sample.copy_labels(piece.start, end, labels);
   if (!format_.masking) return 0;
   const Random random =
       Random(format_.seed).at(Purpose::masking, epoch, sample_id(piece), piece.start);

@@ -1,6 +1,7 @@
 // Collation's vector loops.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "base/cpu_level.h"
@@ -10,6 +11,10 @@ namespace varlen {
 // out[i] = first + i * step.
 template <CpuLevel>
 void write_ramp(int64_t* out, int64_t count, int64_t first, int64_t step);
+
+// ids[i] = labels[i] = stored[i], for u16 or i32 of any alignment, in one pass.
+template <CpuLevel>
+void widen_twice(const std::byte* stored, bool wide, int64_t count, int64_t* ids, int64_t* labels);
 
 // Bit i is set, with probability threshold / 2^32, by a hash of the key and position first + i.
 template <CpuLevel>

@@ -1,9 +1,37 @@
 #include "collate/kernels.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
 namespace varlen {
+namespace {
+
+// At -O3 this becomes the level's widening moves.
+template <class Id>
+[[gnu::always_inline]] inline void widen_run(const std::byte* __restrict stored, int64_t begin,
+                                             int64_t count, int64_t* __restrict ids,
+                                             int64_t* __restrict labels) {
+#pragma GCC unroll 1
+  for (int64_t i = 0; i < count; ++i) {
+    Id id;
+    std::memcpy(&id, stored + (begin + i) * sizeof(Id), sizeof(Id));
+    ids[begin + i] = labels[begin + i] = id;
+  }
+}
+
+// Samples are short, so a scalar tail would be much of the work. Instead the last run overlaps the
+// one before it.
+template <class Id>
+void widen(const std::byte* stored, int64_t count, int64_t* ids, int64_t* labels) {
+  constexpr int64_t kRun = 16;
+  if (count < kRun) return widen_run<Id>(stored, 0, count, ids, labels);
+  for (int64_t at = 0; at < count; at += kRun) {
+    widen_run<Id>(stored, std::min(at, count - kRun), kRun, ids, labels);
+  }
+}
+
+}  // namespace
 
 template <>
 void write_ramp<kCpuLevel>(int64_t* out, int64_t count, int64_t first, int64_t step) {
@@ -22,6 +50,12 @@ void write_ramp<kCpuLevel>(int64_t* out, int64_t count, int64_t first, int64_t s
   // The last store overlaps the one before it, in place of a scalar tail.
   values = start + (count - kWidth) * step;
   std::memcpy(out + count - kWidth, &values, sizeof(values));
+}
+
+template <>
+void widen_twice<kCpuLevel>(const std::byte* stored, bool wide, int64_t count, int64_t* ids,
+                            int64_t* labels) {
+  wide ? widen<int32_t>(stored, count, ids, labels) : widen<uint16_t>(stored, count, ids, labels);
 }
 
 template <>

@@ -1,4 +1,5 @@
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,7 +46,7 @@ class Loader:
         pad_to_multiple_of, padding_side: for the padded layout.
         pad_token_id: by default the store's, else its end token, else 0.
         bucket: batch similar lengths together; by default, when padded and shuffled.
-        balance: give a step's batches about the same attention cost.
+        balance: give a step's batches one attention cost; by default, for one shuffled store.
         fixed_shapes: pad every batch to one shape, for `torch.compile` and CUDA graphs.
         mlm_probability: mask this share of the tokens, for a masked language model.
         exhausted: when a mixture's store runs out, "repeat" it, or "stop" the epoch.
@@ -73,7 +74,7 @@ class Loader:
         padding_side: Side = "right",
         pad_token_id: int | None = None,
         bucket: bool | None = None,
-        balance: bool = True,
+        balance: bool | None = None,
         fixed_shapes: bool = False,
         mlm_probability: float | None = None,
         exhausted: Exhausted = "repeat",
@@ -110,6 +111,9 @@ class Loader:
         self._with_loss_positions = False
 
         self._mixture = Mixture(source, self._options)
+        if self._options.balance is None:
+            # Steps of one cost are steps of one length, and so favour one of a mixture's stores.
+            self._options.balance = self._options.shuffle and len(self._mixture.parts) == 1
         self._planner = Planner(self._mixture, self._options)
         self._collator()
         warn_of_lost_targets(self._mixture, self._options)
@@ -161,6 +165,7 @@ class Loader:
         epoch = integer("epoch", epoch, 0, 2**62)
         if self._is_used or epoch != self._position[0]:
             self._move_to(Position(epoch))
+        self._pass = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -211,6 +216,7 @@ class Loader:
                     return
                 if os.getpid() != process:  # A forked child has none of the threads.
                     stream, process = self._open(position, planned_step), os.getpid()
+            warnings.warn(f"drop_last=True leaves no batch in epoch {epoch}", stacklevel=2)
             if self._pass is this_pass:
                 self._move_to(Position(epoch + 1))
         finally:

@@ -36,7 +36,7 @@ class Options:
     padding_side: Side = "right"
     pad_token_id: int | None = None
     bucket: bool | None = None
-    balance: bool = True
+    balance: bool | None = None
     fixed_shapes: bool = False
     mlm_probability: float | None = None
     exhausted: Exhausted = "repeat"
@@ -68,7 +68,8 @@ class Options:
         for name in ("shuffle", "drop_last", "bucket", "balance", "fixed_shapes"):
             if (value := getattr(self, name)) not in (True, False, None):
                 raise TypeError(f"{name} must be True or False, got {value!r}")
-            setattr(self, name, None if name == "bucket" and value is None else bool(value))
+            if value is not None or name not in ("bucket", "balance"):
+                setattr(self, name, bool(value))
         kinds = {
             "layout": Layout,
             "overlong": Overlong,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, from_numpy
+from torch import Tensor
 
 from varlen import _core
 from varlen.data.loader.batch import Batch
@@ -41,19 +41,25 @@ class Stream:
         filled = self._prefetcher.take(self._lend())
         if filled is None:
             return None
+        batch = Batch()
         if self._transfer is None:
-            batch = Batch({name: from_numpy(array) for name, array in filled.arrays().items()})
+            filled.put_tensors(batch)
         else:
-            batch = Batch(self._upload(filled, self._transfer))
+            batch.update(self._upload(filled, self._transfer))
+        (
+            position,
+            longest,
+            batch.sample_ids,
+            batch.lengths,
+            batch.step_tokens,
+            batch.step_loss_tokens,
+            batch.ends_step,
+        ) = filled.take_facts()
         batch._loss_positions = batch.pop("loss_positions", None)
         if "cu_seq_lens_q" in batch:
             batch["cu_seq_lens_k"] = batch["cu_seq_lens_q"]
-            batch["max_length_q"] = batch["max_length_k"] = filled.longest()
-        sample_ids, lengths, batch.step_tokens, batch.step_loss_tokens, batch.ends_step = (
-            filled.take_facts()
-        )
-        batch.sample_ids, batch.lengths = from_numpy(sample_ids), from_numpy(lengths)
-        return batch, filled.after()
+            batch["max_length_q"] = batch["max_length_k"] = longest
+        return batch, position
 
     def _lend(self) -> Lent:
         if self._transfer is None:
@@ -63,11 +69,11 @@ class Stream:
 
     def _upload(self, filled: _core.FilledBatch, transfer: Transfer) -> dict[str, Any]:
         block, size = self._lent.popleft(), filled.bytes()
-        if (outgrown := filled.own_block()) is not None:
+        if not filled.was_lent():
             # torch's pinned blocks come in powers of two anyway.
             self.block_size = max(self.block_size, 1 << size.bit_length())
             block = transfer.block(size)
-            block.numpy()[:] = outgrown
+            filled.copy_block((block.data_ptr(), size))
         uploaded = transfer.upload(block[:size])
         return {
             name: carve(uploaded, getattr(torch, dtype), shape, offset)
