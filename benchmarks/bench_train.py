@@ -5,6 +5,7 @@ Each contender runs in a process of its own, so that peak memory is its own and 
 """
 
 import argparse
+import gc
 import itertools
 import multiprocessing
 import tempfile
@@ -16,15 +17,15 @@ from pathlib import Path
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
-from varlen.train.learner import Learner, steps_of
-from varlen.train.sections import OptimizerSection, TrainSection
-from varlen.train.world import World
 
 import varlen
 from benchmarks import stock_training as stock
 from benchmarks.tables import report
 from benchmarks.timing import best_device, race
 from benchmarks.workloads import GPT2, gsm8k_texts, long_tail_lengths
+from varlen.train.learner import Learner, steps_of
+from varlen.train.sections import OptimizerSection, TrainSection
+from varlen.train.world import World
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ SHAPES = {
     "1B": Shape(16, 2048, 8192, 32, 8, 49152),
 }
 OURS = "varlen"
+GRAPHED = "varlen, cuda_graphs"
 RANDOM = "padded, random order"
 GROUPED = "padded, grouped by length"
 FLAT = "flat, sdpa"
@@ -91,10 +93,14 @@ def make_stores(folder: Path, vocabulary: int) -> dict[str, Path]:
 
 def measure(shape: Shape, contender: str, paths: dict[str, Path], steps: int) -> dict[str, dict]:
     """For each workload: the first batch's loss, tokens a second, fill and peak memory."""
+    if contender == FLAT:  # its mask over a row of 20,000 tokens takes minutes a step on a CPU
+        paths = {"GSM8K": paths["GSM8K"]}
     return {name: measure_one(shape, contender, path, steps) for name, path in paths.items()}
 
 
 def measure_one(shape: Shape, contender: str, path: Path, steps: int) -> dict:
+    gc.collect()
+    torch.cuda.empty_cache()
     device, store = best_device(), varlen.Store(path)
     lengths = store.lengths
     budget = -(-int(lengths.mean() * stock.SAMPLES_A_BATCH) // 128) * 128
@@ -103,8 +109,9 @@ def measure_one(shape: Shape, contender: str, path: Path, steps: int) -> dict:
     model = build_model(shape, contender, device)
     probe = np.argsort(lengths)[len(lengths) // 4 :: 400][:8]
 
-    if contender == OURS:
-        learner = Learner(model, "causal_lm", OptimizerSection(), TrainSection(), World(device))
+    if contender in (OURS, GRAPHED):
+        train = TrainSection(cuda_graphs=contender == GRAPHED)
+        learner = Learner(model, "causal_lm", OptimizerSection(), train, World(device))
         learner.feed(loader)
         slots = sum(int(lengths[ids].sum()) for ids in batches)
 
@@ -125,7 +132,7 @@ def measure_one(shape: Shape, contender: str, path: Path, steps: int) -> dict:
                 learner.step(batch)
 
     with torch.no_grad():
-        collate = stock.flat if contender in (OURS, FLAT, FLEX) else stock.padded
+        collate = stock.flat if contender in (OURS, GRAPHED, FLAT, FLEX) else stock.padded
         loss = model(**collate(store, probe, device), use_cache=False).loss.item()
     seconds, peak = timed(run, steps, device)
     tokens = sum(int(lengths[ids].sum()) for ids in batches)
@@ -145,7 +152,11 @@ def timed(run, steps: int, device: torch.device) -> tuple[float, float]:
     run(steps)
     if on_gpu:
         torch.cuda.synchronize()
-        return time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**30
+        seconds = time.perf_counter() - start
+        # What a graph allocates while it replays counts as free, but nothing else can use it.
+        pools = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+        held = sum(each["total_size"] - each["allocated_size"] for each in pools)
+        return seconds, (torch.cuda.max_memory_allocated() + held) / 2**30
     seconds = time.perf_counter() - start
     status = Path("/proc/self/status").read_text()
     return seconds, int(status.split("VmHWM:")[1].split()[0]) / 2**20
@@ -160,13 +171,14 @@ def matmul_rate(device: torch.device) -> float:
 def main() -> None:
     device = best_device()
     on_gpu = device.type == "cuda"
-    contenders = [OURS, RANDOM, GROUPED, FLAT, *([FLEX, LIGER] if on_gpu else [])]
+    contenders = [OURS, GRAPHED, RANDOM, GROUPED, FLAT, FLEX, LIGER]
+    usual = contenders if on_gpu else [OURS, RANDOM, GROUPED, FLAT]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--models", nargs="+", choices=SHAPES, default=["135M", "1B"] if on_gpu else ["5M"]
     )
-    parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
-    parser.add_argument("--steps", type=int, default=6 if on_gpu else 3)
+    parser.add_argument("--contenders", nargs="+", choices=contenders, default=usual)
+    parser.add_argument("--steps", type=int, default=6 if on_gpu else 2)
     options = parser.parse_args()
 
     context = multiprocessing.get_context("forkserver")
@@ -182,7 +194,9 @@ def main() -> None:
                     ).result()
         rows = []
         for workload, contender in itertools.product(paths, results):
-            ours, theirs = results[OURS][workload], results[contender][workload]
+            ours, theirs = results[OURS][workload], results[contender].get(workload)
+            if theirs is None:
+                continue
             torch.testing.assert_close(
                 ours["loss"], theirs["loss"], rtol=2e-3 if on_gpu else 1e-5, atol=0
             )

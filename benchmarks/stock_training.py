@@ -5,6 +5,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DataCollatorWithFlattening
 from transformers.trainer_pt_utils import get_length_grouped_indices
+
 from varlen.train.weights import CastWeights, Weights
 
 SAMPLES_A_BATCH = 64
@@ -24,17 +25,17 @@ def flat(store, ids, device):
 
 
 def typical_batches(lengths: np.ndarray, grouped: bool, count: int) -> list[np.ndarray]:
-    """`count` batches of a real epoch, at even quantiles of their padded width."""
+    """`count` batches of a real epoch, each of the mean width of one quantile of widths."""
     generator = torch.Generator().manual_seed(0)
     if grouped:
         order = get_length_grouped_indices(lengths.tolist(), SAMPLES_A_BATCH, generator=generator)
     else:
         order = torch.randperm(len(lengths), generator=generator).tolist()
     whole = len(order) // SAMPLES_A_BATCH * SAMPLES_A_BATCH
-    batches = sorted(
-        np.reshape(order[:whole], (-1, SAMPLES_A_BATCH)), key=lambda b: lengths[b].max()
-    )
-    return [batches[(2 * k + 1) * len(batches) // (2 * count)] for k in range(count)]
+    batches = np.reshape(order[:whole], (-1, SAMPLES_A_BATCH))
+    widths = lengths[batches].max(1)
+    quantiles = np.array_split(np.argsort(widths), count)
+    return [batches[q[abs(widths[q] - widths[q].mean()).argmin()]] for q in quantiles]
 
 
 class StockLearner:

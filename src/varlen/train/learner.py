@@ -52,7 +52,13 @@ class Learner:
         self.loss_scale = _FIRST_FP16_SCALE if self._dtype == torch.float16 else 1.0
         self._seed = train.seed
         self._max_grad_norm = optimizer.max_grad_norm
-        self._objective = Objective(model, task)
+        transformed = train.compile or train.activation_checkpointing
+        if train.cuda_graphs and (world.mesh is not None or transformed):
+            raise ValueError(
+                "train.cuda_graphs: needs a lone process, and neither train.compile nor "
+                "train.activation_checkpointing"
+            )
+        self._objective = Objective(model, task, train.cuda_graphs)
         if train.activation_checkpointing:
             _recompute_blocks(model)
         if train.compile:

@@ -35,14 +35,16 @@ def refusal_of(model: nn.Module) -> str | None:
 class Objective(nn.Module):
     """Sums over a batch's targets, as fp32 `[len(names)]`, the loss first. FSDP2's root module."""
 
-    def __init__(self, model: nn.Module, task: Task) -> None:
+    def __init__(self, model: nn.Module, task: Task, graphed: bool = False) -> None:
         super().__init__()
         self.names = ("loss", "accuracy") if task == "classification" else ("loss",)
         self._task = task
         patched = refusal_of(model) is None
         self.chunked = patched and task in LANGUAGE_TASKS
+        if graphed and not self.chunked:
+            raise ValueError("train.cuda_graphs: needs a language model that varlen.patch takes")
         model = patch(model) if patched else model
-        self.inner = SummedLoss(model) if self.chunked else model
+        self.inner = SummedLoss(model, graphed) if self.chunked else model
         caches = getattr(getattr(model, "config", None), "use_cache", False)
         self._keywords = {"use_cache": False} if caches else {}
 

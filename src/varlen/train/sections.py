@@ -73,6 +73,7 @@ class TrainSection:
     dtype: str | None = None
     activation_checkpointing: bool = False
     compile: bool = False
+    cuda_graphs: bool = False
     checkpoint_every: Count | None = 500
     keep_checkpoints: Positive = 3
     eval_every: Count | None = None
