@@ -1,27 +1,14 @@
 #include "bind/ragged.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 
+#include "base/huge_pages.h"
 #include "ragged/upload.h"
 
 namespace varlen::ragged {
 namespace {
 
 using namespace nb::literals;
-
-// A result this large is likely to be fresh from the kernel, and faulting it in 4 KB at a time
-// takes several times as long as filling it. This is advice: a failure changes nothing.
-void advise_huge_pages(const TensorView& tensor) {
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const auto bytes = static_cast<uintptr_t>(tensor.numel() * tensor.itemsize);
-  if (tensor.device.cuda || bytes < 2 * kHugePage) return;
-  const auto address = reinterpret_cast<uintptr_t>(tensor.data);
-  const uintptr_t begin = ceil_div(address, kHugePage) * kHugePage;
-  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-}
 
 nb::handle new_empty_name() {
   static const nb::handle name = PyUnicode_InternFromString("new_empty");
@@ -40,7 +27,8 @@ Held new_tensor(const Held& like, Integers shape) {
     PyTuple_SET_ITEM(sizes.ptr(), dim, nb::int_(shape[dim]).release().ptr());
   }
   Held tensor(like.object.attr(new_empty_name())(sizes));
-  advise_huge_pages(tensor.view);
+  const TensorView& view = tensor.view;
+  if (!view.device.cuda) prefer_huge_pages(view.data, view.numel() * view.itemsize);
   return tensor;
 }
 

@@ -8,7 +8,6 @@
 #include <stdexcept>
 #include <string_view>
 
-#include "base/cpu_level.h"
 #include "bind/module.h"
 #include "bind/tensor.h"
 #include "ragged/lengths.h"
@@ -59,7 +58,7 @@ template <class Kernel>
 void run_on_cpu(int64_t bytes, const Kernel& kernel) {
   std::optional<nb::gil_scoped_release> released;
   if (bytes > (64 << 10)) released.emplace();
-  with_cpu_level(kernel);
+  kernel();
 }
 
 }  // namespace varlen::ragged

@@ -36,7 +36,7 @@ Route parse_route(Integers fields) {
   const auto describe = [&](size_t i) {
     nb::object value = pieces[i].object.attr(attribute);
     if (PyTuple_Check(value.ptr())) value = nb::list(value);
-    return std::string(nb::str(value).c_str());
+    return std::string(nb::str(nb::handle(value)).c_str());
   };
   fail("sequence ", odd, " has ", attribute, " ", describe(odd), ", but sequence 0 has ",
        describe(0));
@@ -80,7 +80,8 @@ void run(RowMap& map, Integers table, const Held& target) {
       target.view.device,
       [&] {
         if (!table.empty()) map.table = table.data();
-        run_on_cpu(map.rows * map.row_bytes, [&](auto level) { move_rows_cpu<level()>(map); });
+        run_on_cpu(map.rows * map.row_bytes,
+                   [&] { with_cpu_level([&](auto level) { move_rows_cpu<level()>(map); }); });
       },
       [&](const auto& device) {
         if (std::ssize(table) <= kInlineEntries) return move_rows_cuda(map, table, device);
@@ -90,19 +91,34 @@ void run(RowMap& map, Integers table, const Held& target) {
       });
 }
 
-// `source` is a tensor, or a list of the pieces of a catted batch. Without `sizes`, each piece is
-// one sequence. `fill` is one element on the CPU; without it the fill is zero.
+// torch converts the value, so that every dtype takes it as torch.full would.
+void set_fill(RowMap& map, nb::handle value, const Held& like) {
+  if (PyLong_Check(value.ptr()) && PyObject_Not(value.ptr()) == 1) return;
+  try {
+    const Held element(like.object.attr("new_full")(nb::tuple(), value, "device"_a = "cpu"));
+    for (size_t at = 0; at < sizeof map.fill; at += element.view.itemsize) {
+      std::memcpy(map.fill + at, element.view.data, element.view.itemsize);
+    }
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    fail("padding_value ", nb::repr(value).c_str(), " does not fit ",
+         nb::repr(like.object.attr("dtype")).c_str());
+  }
+}
+
+// `source` is a tensor, or with kPieces a list of the pieces of a catted batch. Without `sizes`,
+// each piece is one sequence.
+template <bool kPieces>
 nb::object move_rows(nb::handle source, const std::optional<TensorView>& sizes,
                      const std::optional<TensorView>& ranks,
                      const std::optional<TensorView>& chosen, const std::vector<int64_t>& fields,
-                     std::optional<int64_t> extent, const std::optional<TensorView>& fill,
-                     std::string_view caller) {
+                     std::optional<int64_t> extent, nb::handle fill, std::string_view caller) {
   return on_behalf_of(caller, [&] {
     Route route = parse_route(fields);
     const int leading = leading_dims(route.source());
     std::vector<Held> pieces;
-    if (nb::isinstance<nb::list>(source)) {
-      pieces = hold_pieces(nb::borrow<nb::list>(source));
+    if constexpr (kPieces) {
+      pieces = hold_pieces(nb::cast<nb::list>(source));
     } else {
       pieces.emplace_back(source).make_dense(leading);
     }
@@ -110,6 +126,7 @@ nb::object move_rows(nb::handle source, const std::optional<TensorView>& sizes,
             leading == 1 ? " dimension" : " dimensions", ", got ", pieces[0].view.ndim());
 
     std::vector<TensorView> views;
+    views.reserve(pieces.size());
     std::vector<int64_t> piece_sizes;
     for (const Held& piece : pieces) {
       views.push_back(piece.view);
@@ -121,13 +138,7 @@ nb::object move_rows(nb::handle source, const std::optional<TensorView>& sizes,
     route.extent = extent;
 
     Move move = plan_move(route, views);
-    if (fill) {
-      require(!fill->device.cuda && fill->numel() == 1 && fill->itemsize == views[0].itemsize,
-              "bad fill");
-      for (size_t at = 0; at < sizeof move.map.fill; at += fill->itemsize) {
-        std::memcpy(move.map.fill + at, fill->data, fill->itemsize);
-      }
-    }
+    set_fill(move.map, fill, pieces[0]);
     const Held target = new_tensor(pieces[0], move.shape);
     run(move.map, move.table, target);
     return target.object;
@@ -159,8 +170,12 @@ nb::object broadcast_rows(nb::handle values_tensor, const TensorView& offsets, i
 }
 
 void bind(nb::module_& module) {
-  module.def("ragged_move", move_rows, "source"_a, "sizes"_a.none(), "ranks"_a.none(),
-             "chosen"_a.none(), "route"_a, "extent"_a.none(), "fill"_a.none(), "caller"_a);
+  const auto def_move = [&](const char* name, auto function) {
+    module.def(name, function, "source"_a, "sizes"_a.none(), "ranks"_a.none(), "chosen"_a.none(),
+               "route"_a, "extent"_a.none(), "fill"_a, "caller"_a);
+  };
+  def_move("ragged_move", move_rows<false>);
+  def_move("ragged_move_pieces", move_rows<true>);
   module.def("ragged_slice_sizes", slice_sizes);
   module.def("ragged_broadcast", broadcast_rows);
 }

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "base/parallel.h"
+#include "ragged/copy_short.h"
 
 namespace varlen::ragged {
 namespace {
@@ -27,23 +29,17 @@ VARLEN_INLINE void copy_vector(char* to, const char* from) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
-// Fewer than 2 * kPiece bytes, as two pieces that may overlap.
-template <int64_t kPiece>
-VARLEN_INLINE void copy_short(char* to, const char* from, int64_t bytes) {
-  if (bytes >= kPiece) {
-    std::memcpy(to, from, kPiece);
-    std::memcpy(to + bytes - kPiece, from + bytes - kPiece, kPiece);
-  } else if constexpr (kPiece > 1) {
-    copy_short<kPiece / 2>(to, from, bytes);
-  }
-}
-
 VARLEN_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
   if (bytes < kVectorBytes) return copy_short<kVectorBytes / 2>(to, from, bytes);
   const int64_t last = bytes - kVectorBytes;
 #pragma GCC unroll 2
   for (int64_t at = 0; at < last; at += kVectorBytes) copy_vector(to + at, from + at);
   copy_vector(to + last, from + last);
+}
+
+// The hardware's prefetcher cannot foresee a jump to another row, but takes over within a long one.
+VARLEN_INLINE void prefetch_row(const char* row, int64_t bytes) {
+  for (int64_t at = 0; at < std::min<int64_t>(bytes, 1024); at += 64) __builtin_prefetch(row + at);
 }
 
 // kRowBytes is the size of a row, or 0 for any.
@@ -133,6 +129,9 @@ class Mover {
     if (map_.steps != RowMap::kAbsent) {
       const int64_t* steps = map_.table + map_.steps;
       for (int64_t u = 0; u < rows; ++u) {
+        if (kRowBytes == 0 && u + 1 < rows) {
+          prefetch_row(from + steps[token + (u + 1) * step] * stride, bytes);
+        }
         copy_row(to + u * bytes, from + steps[token + u * step] * stride, bytes);
       }
       return;
@@ -149,19 +148,38 @@ class Mover {
     copy_by(jump);
   }
 
-  void move_each(char* __restrict to, int64_t group, int64_t low, int64_t high) const {
+  void move_each(char* to, int64_t group, int64_t low, int64_t high) const {
+    // A copy that no store can alias, so that it stays in registers.
+    RowMap map = map_;
     const int64_t bytes = row_bytes();
-    for (int64_t place = low; place < high; ++place) {
-      const char* from =
-          map_.time_major ? map_.source_of(place, group) : map_.source_of(group, place);
+    const auto move = [&]() __attribute__((always_inline)) {
+      const auto source = [&](int64_t place) __attribute__((always_inline)) {
+        return map.time_major ? map.source_of(place, group) : map.source_of(group, place);
+      };
       if constexpr (kRowBytes != 0) {
-        copy_row(to + place * bytes, from != nullptr ? from : fill_, bytes);
-      } else if (from != nullptr) {
-        copy_row(to + place * bytes, from, bytes);
+        for (int64_t place = low; place < high; ++place) {
+          const char* from = source(place);
+          copy_row(to + place * bytes, from != nullptr ? from : fill_, bytes);
+        }
       } else {
-        fill(to + place * bytes, bytes);
+        const char* next = source(low);
+        for (int64_t place = low; place < high; ++place) {
+          const char* from = std::exchange(next, place + 1 < high ? source(place + 1) : nullptr);
+          if (next != nullptr) prefetch_row(next, bytes);
+          if (from != nullptr) {
+            copy_bytes(to + place * bytes, from, bytes);
+          } else {
+            fill(to + place * bytes, bytes);
+          }
+        }
       }
+    };
+    // Narrow rows are bound by the arithmetic, so a plain conversion gets a loop of its own.
+    if (kRowBytes != 0 && map.time_major && map.spacing == 1 && map.step == 1 && !map.wraps &&
+        map.first == RowMap::kAbsent && map.lead == RowMap::kAbsent) {
+      return move();
     }
+    move();
   }
 
   RowMap map_;

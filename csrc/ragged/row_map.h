@@ -76,11 +76,12 @@ struct RowMap {
       u /= spacing;
     }
     const int64_t tokens = at(count, j);
-    if (count != kAbsent && static_cast<uint64_t>(u) >= static_cast<uint64_t>(tokens)) {
-      return nullptr;
-    }
-    const int64_t s = at(first, j) + u * step;
-    return sequence_address(j) + token_offset(wraps && s >= tokens ? s - tokens : s);
+    // Masks, since a branch on the length of one sequence after another is a coin toss.
+    const int64_t real =
+        -int64_t{count == kAbsent || static_cast<uint64_t>(u) < static_cast<uint64_t>(tokens)};
+    const int64_t s = (at(first, j) + (u & real) * step) & real;
+    const char* source = sequence_address(j) + token_offset(wraps && s >= tokens ? s - tokens : s);
+    return reinterpret_cast<const char*>(reinterpret_cast<int64_t>(source) & real);
   }
 };
 

@@ -44,12 +44,12 @@ def fetch(tensor: Tensor) -> Tensor:
 
 def send(host: Tensor, device: torch.device) -> Tensor:
     """`host` on the device. The caller gives it up."""
-    if device.type != "cuda":
-        return host.to(device)
-    # An inference tensor has no version, so a write to it would go unseen.
+    # An inference tensor has no version to show a write by, and autograd could never save it.
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
-            return send(host, device)
+            return send(host.clone(), device)
+    if device.type != "cuda":
+        return host.to(device)
     return remember(_core.ragged_upload(host, device), host)
 
 
@@ -168,6 +168,14 @@ class Lengths:
         if self._offsets is None:
             self._offsets = _offsets(self.host, data.shape[0], data.device)
         return self._offsets
+
+    def for_folding(self, data: Tensor) -> tuple[Tensor, int]:
+        """The offsets, and a bound on the lengths."""
+        if is_compiling():
+            return self.offsets(data), data.shape[0]
+        if self._offsets is None or self._longest is None:
+            return self.offsets(data), self.longest()
+        return self._offsets, self._longest
 
     def adopt_offsets(self, offsets: Tensor) -> None:
         self._offsets = offsets

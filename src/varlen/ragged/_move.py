@@ -74,16 +74,9 @@ def _token_dim(layout: int) -> int:
     return 1 if layout in (BATCH_MAJOR, BATCH_MAJOR_LEFT) else 0
 
 
-def _element(fill: Fill, source: Tensor, caller: str) -> Tensor:
-    try:
-        return torch.full((), fill, dtype=source.dtype, device="cpu")
-    except (RuntimeError, OverflowError) as error:
-        raise ValueError(f"{caller}: padding_value {fill} does not fit {source.dtype}") from error
-
-
 def _run(
-    source: Any,
-    sizes: Tensor | None,
+    source: Tensor,
+    sizes: Tensor,
     ranks: Tensor | None,
     chosen: Tensor | None,
     route: Route,
@@ -91,16 +84,13 @@ def _run(
     fill: Fill,
     caller: str,
 ) -> Any:
-    element = None
-    if type(fill) is not int or fill:
-        element = _element(fill, source[0] if type(source) is list else source, caller)
-    if chosen is not None and route[2] and sizes is not None and _repeats(chosen, sizes):
+    if chosen is not None and route[2] and _repeats(chosen, sizes):
         # Gradients must add up, which moving rows cannot do.
         rows = _core.ragged_measure(sizes, extent, caller)[0]
         numbers = torch.arange(rows, device=source.device)
-        taken = _core.ragged_move(numbers, sizes, None, chosen, adjoint(route), None, None, caller)
+        taken = _core.ragged_move(numbers, sizes, None, chosen, adjoint(route), None, 0, caller)
         return source.new_zeros(rows, *source.shape[1:]).index_add_(0, taken, source)
-    return _core.ragged_move(source, sizes, ranks, chosen, route, extent, element, caller)
+    return _core.ragged_move(source, sizes, ranks, chosen, route, extent, fill, caller)
 
 
 def _repeats(chosen: Tensor, sizes: Tensor) -> bool:
@@ -114,8 +104,14 @@ def _fake_pieces(
     chosen: Tensor | None,
     route: Route,
     extent: int | None,
-    *_: Any,
+    fill: Fill,
+    caller: str,
 ) -> Tensor:
+    # A meta tensor among real ones comes here and never reaches the core, which checks the rest.
+    for number, piece in enumerate(pieces):
+        if piece.device != pieces[0].device:
+            found = f"has device {piece.device}, but sequence 0 has {pieces[0].device}"
+            raise ValueError(f"{caller}: sequence {number} {found}")
     source, target = _ends(route)
     if extent is None:
         rows = [piece.shape[0] for piece in pieces]
@@ -166,7 +162,7 @@ move = define_op(
 move_pieces = define_op(
     "ragged_move_pieces",
     f"(Tensor[] pieces, Tensor? sizes, {_REST}) -> Tensor",
-    _run,
+    lambda *args: _core.ragged_move_pieces(*args),
     fake=_fake_pieces,
     save=_save,
     backward=lambda ctx, grad: (

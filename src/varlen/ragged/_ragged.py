@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from varlen import _core
-from varlen.ragged import _bridges
+from varlen.ragged import _bridges, _fold
 from varlen.ragged._lengths import Integers, Lengths, longer_than, on_host, rows_of
 from varlen.ragged._move import (
     CATTED,
@@ -119,6 +119,67 @@ class Ragged:
     def unbind(self) -> list[Tensor]:
         """The sequences `[len_i, *]`, as views."""
         return list(self._data.split_with_sizes(self._lengths.host.tolist()))
+
+    def _folded(self, kind: int, caller: str) -> Tensor:
+        data = self._data
+        offsets, longest = self._lengths.for_folding(data)
+        if data.dtype not in _fold.FLOATS:
+            return _fold.fold_integers(data, offsets, longest, kind, caller)
+        return _fold.fold(data, offsets, longest, kind)
+
+    def sum(self) -> Tensor:
+        """`[B, *]`, with 0 for an empty sequence. Integers and bools give int64."""
+        return self._folded(_fold.SUM, "sum")
+
+    def mean(self) -> Tensor:
+        """`[B, *]`, with 0 for an empty sequence."""
+        return self._folded(_fold.MEAN, "mean")
+
+    def prod(self) -> Tensor:
+        """`[B, *]`, with 1 for an empty sequence. Integers and bools give int64."""
+        return self._folded(_fold.PROD, "prod")
+
+    def max(self) -> Tensor:
+        """`[B, *]`, with the lowest value for an empty sequence. Ties share the gradient."""
+        return self._folded(_fold.MAX, "max")
+
+    def min(self) -> Tensor:
+        """`[B, *]`, with the highest value for an empty sequence. Ties share the gradient."""
+        return self._folded(_fold.MIN, "min")
+
+    def logsumexp(self) -> Tensor:
+        """`[B, *]`, with -inf for an empty sequence."""
+        return self._folded(_fold.LOGSUMEXP, "logsumexp")
+
+    def softmax(self) -> Ragged:
+        """Over the tokens of each sequence, for each column.
+
+        >>> Ragged(torch.zeros(3), [2, 1]).softmax().data
+        tensor([0.5000, 0.5000, 1.0000])
+        """
+        return Ragged(self._folded(_fold.SOFTMAX, "softmax"), self._lengths)
+
+    def log_softmax(self) -> Ragged:
+        """Over the tokens of each sequence, for each column."""
+        return Ragged(self._folded(_fold.LOG_SOFTMAX, "log_softmax"), self._lengths)
+
+    def cumsum(self) -> Ragged:
+        """The running sum within each sequence. Integers and bools give int64."""
+        return Ragged(self._folded(_fold.CUMSUM, "cumsum"), self._lengths)
+
+    def broadcast(self, values: Tensor) -> Ragged:
+        """Row `i` of `values`, which is `[B, *]`, for each token of sequence `i`.
+
+        >>> Ragged(torch.zeros(3), [2, 1]).broadcast(torch.tensor([7, 8])).data
+        tensor([7, 7, 8])
+        """
+        data, rows = self._data, rows_of(values, "broadcast")
+        if rows != self.batch_size:
+            raise ValueError(f"broadcast: got {rows} rows for {self.batch_size} sequences")
+        if values.device != data.device:
+            raise ValueError(f"broadcast: got values on {values.device} for data on {data.device}")
+        offsets, longest = self._lengths.for_folding(data)
+        return Ragged(_fold.broadcast(values, offsets, longest, data.shape[0]), self._lengths)
 
     def reverse(self) -> Ragged:
         """Flips each sequence."""

@@ -1,0 +1,230 @@
+"""Ragged ops beside torch's rnn functions and segment_reduce, jagged tensors, torchrua and a copy.
+
+`python -m benchmarks.bench_ragged small ids` picks workloads.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torchrua
+from torch.nn.utils import rnn
+
+from benchmarks.tables import report
+from benchmarks.timing import best_device, copy_of, race
+from varlen import ragged
+
+PEERS = ("torch", "jagged", "torchrua")
+
+
+@dataclass
+class Workload:
+    title: str
+    sizes: torch.Tensor
+    row: tuple[int, ...]
+    dtype: torch.dtype
+    paddable: bool = True
+
+
+@dataclass
+class Case:
+    name: str
+    rows_moved: int  # read and written, at the least
+    calls: dict[str, Callable[[], torch.Tensor]]
+    exact: bool = True
+
+
+def workloads(device: torch.device) -> dict[str, Workload]:
+    generator = torch.Generator().manual_seed(0)
+    gpu = device.type == "cuda"
+    dtype = torch.bfloat16 if gpu else torch.float32
+    name = str(dtype).removeprefix("torch.")
+
+    def even(label: str, count: int, longest: int, width: int) -> Workload:
+        sizes = torch.randint(1, longest + 1, (count,), generator=generator)
+        title = f"{label}: B={count}, lengths 1 to {longest}, D={width}"
+        if width == 1:
+            return Workload(f"{title}, int64 (float32 to reduce)", sizes, (), torch.int64)
+        return Workload(f"{title}, {name}", sizes, (width,), dtype)
+
+    tiny, huge, width = (4000, 100_000, 1024) if gpu else (2000, 5000, 256)
+    skewed = torch.randint(1, 5, (tiny + 1,), generator=generator)
+    skewed[tiny // 3] = huge
+    title = f"Skewed: {tiny:,} sequences of 1 to 4 and one of {huge:,}, D={width}, {name}"
+    return {
+        "large": even("Large", 256, 1024, 1024) if gpu else even("Large", 64, 256, 256),
+        **({} if gpu else {"fresh": even("Past the caches", 16, 8192, 256)}),
+        "small": even("Small", 64, 64, 256),
+        "ids": even("Token ids", 1024, 512, 1),
+        "skewed": Workload(title, skewed, (width,), dtype, paddable=False),
+    }
+
+
+def with_backward(
+    forward: Callable[[], torch.Tensor], leaves: list[torch.Tensor]
+) -> Callable[[], torch.Tensor]:
+    generator = torch.Generator(leaves[0].device).manual_seed(0)
+    cotangent = torch.empty_like(forward()).normal_(generator=generator)
+    return lambda: torch.autograd.grad(forward(), leaves, cotangent)[-1]
+
+
+def moves(work: Workload, data: torch.Tensor) -> Iterator[Case]:
+    sizes, rows = work.sizes, len(data)
+    lengths, near = sizes.tolist(), sizes.to(data.device)
+    pieces = [piece.clone() for piece in data.split(lengths)]
+    catted, packed = torchrua.C(data, near), ragged.pack_sequence(pieces)
+    batch = ragged.Ragged(data, sizes)
+
+    if work.paddable:
+        padded, mask = batch.to_padded()
+        jagged, left = batch.to_jagged(), torchrua.L(padded, near)
+        slots = mask.numel()
+        from_list = {
+            "pad_sequence": lambda pieces: {
+                "varlen": lambda: ragged.pad_sequence(pieces, batch_first=True),
+                "torch": lambda: rnn.pad_sequence(pieces, batch_first=True),
+                "jagged": lambda: torch.nested.as_nested_tensor(
+                    pieces, layout=torch.jagged
+                ).to_padded_tensor(0),
+                "torchrua": lambda: torchrua.L.new(pieces).data,
+            },
+            "pack_sequence": lambda pieces: {
+                "varlen": lambda: ragged.pack_sequence(pieces).data,
+                "torch": lambda: rnn.pack_sequence(pieces, enforce_sorted=False).data,
+                "torchrua": lambda: torchrua.P.new(pieces).data,
+            },
+        }
+        for (name, calls), written in zip(from_list.items(), (slots, rows), strict=True):
+            yield Case(name, rows + written, calls(pieces))
+            if data.is_floating_point():
+                leaves = [piece.detach().requires_grad_() for piece in pieces]
+                both = {who: with_backward(call, leaves) for who, call in calls(leaves).items()}
+                yield Case("… and backward", 3 * rows + written, both)
+        calls = {
+            "varlen": lambda: ragged.pad_catted_sequence(data, sizes, batch_first=True),
+            "torch": lambda: rnn.pad_sequence(data.split(lengths), batch_first=True),
+            "jagged": lambda: jagged.to_padded_tensor(0),
+            "torchrua": lambda: catted.left().data,
+        }
+        yield Case("pad_catted_sequence", rows + slots, calls)
+        calls = {
+            "varlen": lambda: ragged.pad_packed_sequence(packed, batch_first=True)[0],
+            "torch": lambda: rnn.pad_packed_sequence(packed, batch_first=True)[0],
+            "torchrua": lambda: packed.left().data,
+        }
+        yield Case("pad_packed_sequence", rows + slots, calls)
+        calls = {
+            "varlen": lambda: ragged.cat_padded_sequence(padded, sizes, batch_first=True).data,
+            "torch": lambda: padded[mask],
+            "torchrua": lambda: left.cat().data,
+        }
+        yield Case("cat_padded_sequence", 2 * rows, calls)
+        calls = {
+            "varlen": lambda: ragged.pack_padded_sequence(padded, sizes, batch_first=True).data,
+            "torch": lambda: rnn.pack_padded_sequence(padded, sizes, True, False).data,
+            "torchrua": lambda: left.pack().data,
+        }
+        yield Case("pack_padded_sequence", 2 * rows, calls)
+
+    for name, ours, theirs in (
+        ("pack_catted_sequence", lambda: ragged.pack_catted_sequence(data, sizes), catted.pack),
+        ("cat_packed_sequence", lambda: ragged.cat_packed_sequence(packed), packed.cat),
+        ("reverse_packed_sequence", lambda: ragged.reverse_packed_sequence(packed), packed.rev),
+        (
+            "roll_packed_sequence",
+            lambda: ragged.roll_packed_sequence(packed, 1),
+            lambda: packed.roll(1),
+        ),
+        ("Ragged.reverse", batch.reverse, catted.rev),
+    ):
+        calls = {"varlen": lambda f=ours: f().data, "torchrua": lambda f=theirs: f().data}
+        yield Case(name, 2 * rows, calls)
+
+
+def folds(work: Workload, data: torch.Tensor) -> Iterator[Case]:
+    rows, count = len(data), len(work.sizes)
+    batch = ragged.Ragged(data, work.sizes)
+    near, offsets, jagged = batch.token_sizes, batch.offsets, batch.to_jagged()
+    # Jagged tensors reduce by way of a padded copy, and only where rows have a dimension.
+    use_jagged = work.paddable and data.ndim > 1
+
+    for name, method in ("sum", "sum"), ("mean", "mean"), ("max", "amax"):
+        calls = {
+            "varlen": getattr(batch, name),
+            "torch": lambda n=name: torch.segment_reduce(data, n, offsets=offsets, unsafe=True),
+            "torchrua": lambda n=name: getattr(torchrua, f"segment_{n}")(data, near),
+        }
+        if use_jagged:
+            calls["jagged"] = lambda m=method: getattr(jagged, m)(1)
+        yield Case(name, rows + count, calls, exact=False)
+    calls = {"varlen": batch.logsumexp, "torchrua": lambda: torchrua.segment_logsumexp(data, near)}
+    yield Case("logsumexp", rows + count, calls, exact=False)
+
+    owner = torch.repeat_interleave(near)
+
+    def by_segments(x: torch.Tensor) -> torch.Tensor:
+        peaks = torch.segment_reduce(x.detach(), "max", offsets=offsets, unsafe=True)
+        powers = (x - peaks.index_select(0, owner)).exp()
+        sums = torch.segment_reduce(powers, "sum", offsets=offsets, unsafe=True)
+        return powers / sums.index_select(0, owner)
+
+    def softmaxes(x: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
+        ours = batch.with_data(x)
+        calls = {"varlen": lambda: ours.softmax().data, "torch": lambda: by_segments(x)}
+        if use_jagged and not x.requires_grad:
+            calls["jagged"] = lambda: jagged.softmax(1).values()
+        return calls
+
+    yield Case("softmax", 2 * rows, softmaxes(data), exact=False)
+    leaf = data.detach().requires_grad_()
+    both = {who: with_backward(call, [leaf]) for who, call in softmaxes(leaf).items()}
+    yield Case("… and backward", 5 * rows, both, exact=False)
+
+
+def disagreeing(case: Case) -> list[str]:
+    ours = case.calls["varlen"]().float()
+    errors = {
+        who: float((call().float() - ours).norm() / ours.norm()) for who, call in case.calls.items()
+    }
+    return [who for who, error in errors.items() if not error <= (0 if case.exact else 0.02)]
+
+
+def measure(case: Case, data: torch.Tensor) -> list[object]:
+    wrong = disagreeing(case)
+    # Peers that add up in 16 bits lose long sums altogether. They are timed, and marked.
+    if wrong and (case.exact or data.element_size() > 2):
+        sys.exit(f"{case.name}: the result differs from that of {', '.join(wrong)}")
+    copy = copy_of(case.rows_moved * data[0].numel() * data.element_size(), data.device)
+    # Two races, since a slow peer leaves the caches and the allocator cold for what follows it.
+    times = race({"varlen": case.calls["varlen"], "copy": copy}, data.device, rounds=7)
+    peers = {who: call for who, call in case.calls.items() if who != "varlen"}
+    times |= race(peers, data.device, rounds=3)
+    cells = {who: f"{times[who] * 1e6:,.0f}" + "*" * (who in wrong) for who in peers}
+    return [
+        case.name,
+        times["varlen"] * 1e6,
+        round(100 * times["copy"] / times["varlen"]),
+        *map(cells.get, PEERS),
+        min(times[who] for who in peers) / times["varlen"],
+    ]
+
+
+def main() -> None:
+    device = best_device()
+    header = ["Op", "varlen µs", "% of copy", *(f"{who} µs" for who in PEERS), "× best peer"]
+    for key, work in workloads(device).items():
+        if sys.argv[1:] and key not in sys.argv[1:]:
+            continue
+        floats = torch.randn(int(work.sizes.sum()), *work.row, device=device)
+        if work.dtype.is_floating_point:
+            data = floats = floats.to(work.dtype)
+        else:
+            data = torch.randint(50_000, floats.shape, device=device)
+        rows = [measure(case, data) for case in moves(work, data)]
+        rows += [measure(case, floats) for case in folds(work, floats)]
+        report(f"ragged_{key}", work.title, header, rows, device)
+
+
+if __name__ == "__main__":
+    main()

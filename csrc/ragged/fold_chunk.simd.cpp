@@ -1,0 +1,228 @@
+#include "ragged/fold_chunk.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/lanes_memory.h"
+#include "ragged/accumulators.h"
+#include "ragged/copy_short.h"
+
+namespace varlen::ragged {
+namespace {
+
+// Rows taken in at once. Softmax rescales its sum once for each such batch.
+constexpr int kBatch = 8;
+
+// A chunk is *wide* if a row fills a vector; its last vector then overlaps the one before. It is
+// *flat* if a vector holds several whole rows. Otherwise a vector holds one row and idle lanes.
+template <template <class> class Accumulator, class T>
+struct Kernels {
+  using V = std::conditional_t<std::is_integral_v<T>, T, Lanes<T>>;
+  using A = Accumulator<V>;
+  static constexpr int64_t kLength = kWidth<V>;
+  static constexpr int64_t kBytes = kLength * sizeof(T);
+
+  static ChunkKernels run() { return {reset, add, merge, write}; }
+
+  static int64_t vectors(const Chunk& chunk) { return ceil_div(chunk.columns, kLength); }
+
+  static bool is_flat(const Chunk& chunk) {
+    const int64_t dense = chunk.columns * sizeof(T);
+    return !A::kRunning && (chunk.columns & (chunk.columns - 1)) == 0 && chunk.x_stride == dense &&
+           chunk.y_stride == dense && chunk.out_stride == dense;
+  }
+
+  VARLEN_INLINE static V get(const char* from) {
+    if constexpr (kLength == 1) {
+      return *reinterpret_cast<const T*>(from);
+    } else {
+      return load(reinterpret_cast<const T*>(from));
+    }
+  }
+
+  VARLEN_INLINE static void put(char* to, V value) {
+    if constexpr (kLength == 1) {
+      *reinterpret_cast<T*>(to) = value;
+    } else {
+      store(reinterpret_cast<T*>(to), value);
+    }
+  }
+
+  [[gnu::noinline]] static V get_last(const char* from, int64_t count) {
+    alignas(T) char staged[kBytes] = {};
+    std::memcpy(staged, from, count * sizeof(T));
+    return get(staged);
+  }
+
+  // `count` values, then neutral lanes. Reading too much and masking is by far the quicker way.
+  VARLEN_INLINE static V get_some(const char* from, int64_t count, const char* end) {
+    Bits<V> lane{};
+    for (int k = 0; k < kLength; ++k) lane[k] = k;
+    const V value = end - from >= kBytes ? get(from) : get_last(from, count);
+    return select(lane < static_cast<Scalar<Bits<V>>>(count), value, V{} + A::kNeutral);
+  }
+
+  VARLEN_INLINE static void put_some(char* to, V value, int64_t count) {
+    alignas(T) char staged[kBytes];
+    put(staged, value);
+    copy_short<kBytes / 2>(to, staged, count * sizeof(T));
+  }
+
+  static void reset(const Chunk& chunk, void* accumulators) {
+    for (int64_t v = 0; v < vectors(chunk); ++v) static_cast<A*>(accumulators)[v].reset();
+  }
+
+  static void merge(const Chunk& chunk, void* accumulators, const void* later) {
+    for (int64_t v = 0; v < vectors(chunk); ++v) {
+      static_cast<A*>(accumulators)[v].merge(static_cast<const A*>(later)[v]);
+    }
+  }
+
+  // Adds or maps kCount rows from `row` on, a vector of columns at a time.
+  template <bool kMapping, int kCount>
+  VARLEN_INLINE static void sweep(const Chunk& chunk, int64_t row, A* __restrict sums) {
+    const int64_t last = (chunk.columns - kLength) * sizeof(T);
+    const char* x_row = chunk.x + row * chunk.x_stride;
+    const char* y_row = chunk.y + row * chunk.y_stride;
+    // Streams as short as a row end before the hardware's prefetcher has found them. So the next
+    // rows are asked for in the order of their addresses, at the pace at which these are used.
+    const char* ahead = x_row + kCount * chunk.x_stride;
+    const bool dense = chunk.x_stride == chunk.columns * static_cast<int64_t>(sizeof(T));
+    for (int64_t v = 0; v < vectors(chunk); ++v) {
+      const int64_t at = std::min(v * kBytes, last);
+      if (dense && (!kMapping || A::kRunning)) {
+        for (int64_t line = 0; line < kCount * kBytes; line += 64) {
+          __builtin_prefetch(ahead + at * kCount + line);
+        }
+      }
+      V x[kCount];
+      V y[kCount];
+      VARLEN_UNROLL_ROWS
+      for (int k = 0; k < kCount; ++k) {
+        x[k] = get(x_row + at + k * chunk.x_stride);
+        y[k] = A::kTakesTwo ? get(y_row + at + k * chunk.y_stride) : x[k];
+      }
+      if constexpr (kMapping) {
+        sums[v].template map<false>(x, y, chunk.kind);
+        VARLEN_UNROLL_ROWS
+        for (int k = 0; k < kCount; ++k) put(chunk.out + (row + k) * chunk.out_stride + at, x[k]);
+      } else {
+        sums[v].template add<false>(x, y, chunk.kind);
+      }
+    }
+  }
+
+  template <bool kMapping>
+  [[gnu::noinline]] static void sweep_wide(const Chunk& given, A* __restrict sums) {
+    constexpr int kRows = kMapping ? kBatch / 2 : kBatch;
+    const Chunk chunk = given;
+    int64_t row = 0;
+    for (; row + kRows <= chunk.rows; row += kRows) sweep<kMapping, kRows>(chunk, row, sums);
+    for (; row < chunk.rows; ++row) sweep<kMapping, 1>(chunk, row, sums);
+  }
+
+  // Merges the lanes that are a multiple of `columns` apart, and leaves the result in each.
+  template <int kDistance = kLength / 2>
+  VARLEN_INLINE static void merge_lanes(A& sums, int64_t columns) {
+    if constexpr (kDistance > 0) {
+      if (kDistance < columns) return;
+      auto parts = reinterpret<std::array<V, sizeof(A) / sizeof(V)>>(sums);
+      for (V& part : parts) part = swapped<kDistance>(part, std::make_index_sequence<kLength>{});
+      sums.merge(reinterpret<A>(parts));
+      merge_lanes<kDistance / 2>(sums, columns);
+    }
+  }
+
+  template <int kDistance, size_t... kLane>
+  VARLEN_INLINE static V swapped(V x, std::index_sequence<kLane...> /*lanes*/) {
+    return V{x[kLane ^ kDistance]...};
+  }
+
+  static int64_t whole_vectors(const Chunk& flat) { return flat.rows * flat.columns / kLength; }
+
+  // A flat chunk is a wide one of one vector a row, and then at most one narrow row.
+  static Chunk flat_body(Chunk chunk) {
+    chunk.rows = whole_vectors(chunk);
+    chunk.columns = kLength;
+    chunk.x_stride = chunk.y_stride = chunk.out_stride = kBytes;
+    return chunk;
+  }
+
+  VARLEN_INLINE static Chunk flat_tail(Chunk chunk) {
+    const int64_t body_bytes = whole_vectors(chunk) * kBytes;
+    chunk.x += body_bytes;
+    chunk.y += body_bytes;
+    if (!is_reduction(chunk.kind)) chunk.out += body_bytes;
+    chunk.columns = chunk.rows * chunk.columns % kLength;
+    chunk.rows = chunk.columns > 0 ? 1 : 0;
+    return chunk;
+  }
+
+  static void add(const Chunk& chunk, void* accumulators) {
+    A* sums = static_cast<A*>(accumulators);
+    if (chunk.columns >= kLength) return sweep_wide<false>(chunk, sums);
+    if constexpr (kLength > 1) {
+      const bool flat = is_flat(chunk);
+      if (flat && whole_vectors(chunk) > 0) sweep_wide<false>(flat_body(chunk), sums);
+      const Chunk rest = flat ? flat_tail(chunk) : chunk;
+      A running = *sums;
+      for (int64_t row = 0; row < rest.rows; ++row) {
+        const V x[1] = {get_some(rest.x + row * rest.x_stride, rest.columns, rest.x_end)};
+        const V y[1] = {
+            A::kTakesTwo ? get_some(rest.y + row * rest.y_stride, rest.columns, rest.y_end) : x[0]};
+        running.template add<false>(x, y, rest.kind);
+      }
+      if (flat) merge_lanes(running, chunk.columns);
+      *sums = running;
+    }
+  }
+
+  static void write(const Chunk& given, void* accumulators) {
+    const Chunk chunk = given;
+    A* __restrict sums = static_cast<A*>(accumulators);
+    if constexpr (A::kReduces) {
+      if (!A::kMaps || is_reduction(chunk.kind)) return write_result(chunk, sums);
+    }
+    if constexpr (A::kMaps) {
+      for (int64_t v = 0; v < vectors(chunk); ++v) sums[v].seal(chunk.kind);
+      if (chunk.columns >= kLength) return sweep_wide<true>(chunk, sums);
+      if constexpr (kLength > 1) map_narrow(chunk, *sums);
+    }
+  }
+
+  VARLEN_INLINE static void write_result(const Chunk& chunk, const A* sums) {
+    for (int64_t v = 0; v < vectors(chunk); ++v) {
+      const V value = sums[v].result(chunk.sequence_rows, chunk.kind);
+      if (chunk.columns >= kLength) {
+        put(chunk.out + std::min(v * kLength, chunk.columns - kLength) * sizeof(T), value);
+      } else {
+        put_some(chunk.out, value, chunk.columns);
+      }
+    }
+  }
+
+  VARLEN_INLINE static void map_narrow(Chunk chunk, A sums) {
+    if (is_flat(chunk)) {
+      A copy = sums;
+      if (whole_vectors(chunk) > 0) sweep_wide<true>(flat_body(chunk), &copy);
+      chunk = flat_tail(chunk);
+    }
+    for (int64_t row = 0; row < chunk.rows; ++row) {
+      V x[1] = {get_some(chunk.x + row * chunk.x_stride, chunk.columns, chunk.x_end)};
+      const V y = A::kTakesTwo
+                      ? get_some(chunk.y + row * chunk.y_stride, chunk.columns, chunk.y_end)
+                      : x[0];
+      sums.template map<false>(x, &y, chunk.kind);
+      put_some(chunk.out + row * chunk.out_stride, x[0], chunk.columns);
+    }
+  }
+};
+
+}  // namespace
+
+template <>
+ChunkKernels chunk_kernels<kCpuLevel>(FoldKind kind, DType dtype) {
+  return with_accumulator<Kernels>(kind, dtype);
+}
+
+}  // namespace varlen::ragged

@@ -1,0 +1,154 @@
+"""Reductions, softmax and running sums within sequences; see csrc/ragged/fold.h.
+
+`offsets` are on the data's device, and `longest` is at least the longest length. Each gradient is
+made of differentiable ops, so there are gradients of gradients.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from varlen import _core
+from varlen._dispatch import define_op
+
+SUM, MEAN, PROD, MAX, MIN, LOGSUMEXP = range(6)
+SOFTMAX, LOG_SOFTMAX, CUMSUM, REVERSE_CUMSUM, SOFTMAX_GRAD, LOG_SOFTMAX_GRAD = range(6, 12)
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
+
+
+def fold_integers(data: Tensor, offsets: Tensor, longest: int, kind: int, caller: str) -> Tensor:
+    """In int64, with the dtype of torch's result. Refuses any other dtype that is no float."""
+    exact = kind in (SUM, PROD, MAX, MIN, CUMSUM)
+    if not exact or data.dtype not in _INTEGERS:
+        dtypes = "float16, bfloat16, float32 or float64" + (", an integer or bool" * exact)
+        raise TypeError(f"{caller}: the dtype must be {dtypes}, got {data.dtype}")
+    result: Tensor = fold(data.long(), offsets, longest, kind)
+    if kind not in (MAX, MIN) or data.dtype is torch.int64:
+        return result
+    if data.dtype is torch.bool:
+        return result > 0
+    return result.clamp(torch.iinfo(data.dtype).min, torch.iinfo(data.dtype).max).to(data.dtype)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _fake_fold(data: Tensor, offsets: Tensor, longest: int, kind: int) -> Tensor:
+    rows = offsets.shape[0] - 1 if kind < SOFTMAX else data.shape[0]
+    return data.new_empty(rows, *data.shape[1:])
+
+
+def _save_fold(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    data, offsets, ctx.longest, ctx.kind = inputs
+    ctx.rows = data.shape[0]
+    ctx.save_for_backward(
+        offsets,
+        data if ctx.kind in (PROD, MAX, MIN, LOGSUMEXP) else None,
+        output if ctx.kind in (MAX, MIN, SOFTMAX, LOG_SOFTMAX) else None,
+    )
+
+
+def _fold_gradient(ctx: Any, grad: Tensor) -> Any:
+    offsets, data, result = ctx.saved_tensors
+    kind, longest = ctx.kind, ctx.longest
+
+    def spread(values: Tensor) -> Any:
+        return broadcast(values, offsets, longest, ctx.rows)
+
+    if kind == SUM:
+        return spread(grad)
+    if kind == MEAN:
+        sizes = offsets.diff().clamp(min=1).view(-1, *[1] * (grad.ndim - 1))
+        return spread((_widened(grad) / sizes).to(grad.dtype))
+    if kind == PROD:
+        return (spread(grad) * _product_of_others(_widened(data), offsets, longest)).to(grad.dtype)
+    if kind in (MAX, MIN):
+        ties = data == spread(result.detach())
+        # float16 cannot count past 65,504.
+        counted = ties.to(torch.float32 if data.dtype is torch.float16 else data.dtype)
+        counts = fold(counted, offsets, longest, SUM).clamp(min=1)
+        return torch.where(ties, spread((grad / counts).to(grad.dtype)), 0)
+    if kind == LOGSUMEXP:
+        return spread(grad) * fold(data, offsets, longest, SOFTMAX)
+    if kind in (SOFTMAX, LOG_SOFTMAX):
+        return _softmax_gradient(result, grad, offsets, longest, kind - SOFTMAX + SOFTMAX_GRAD)
+    return fold(grad, offsets, longest, REVERSE_CUMSUM if kind == CUMSUM else CUMSUM)
+
+
+def _product_of_others(data: Tensor, offsets: Tensor, longest: int) -> Any:
+    def over_sequence(values: Tensor, kind: int) -> Any:
+        return broadcast(fold(values, offsets, longest, kind), offsets, longest, data.shape[0])
+
+    is_zero = data == 0
+    nonzero, zero = torch.where(is_zero, 1, data), torch.where(is_zero, data, 0)
+    other_zeros = over_sequence(is_zero.to(data.dtype), SUM) - is_zero.to(data.dtype)
+    # Where one other factor is 0 it stays in the graph, since the second derivative needs it.
+    factor = torch.where(other_zeros == 1, over_sequence(zero, SUM) - zero, other_zeros == 0)
+    return over_sequence(nonzero, PROD) / nonzero * factor
+
+
+fold = define_op(
+    "ragged_fold",
+    "(Tensor data, Tensor offsets, SymInt longest, int kind) -> Tensor",
+    lambda data, offsets, longest, kind: _core.ragged_fold(data, None, offsets, longest, kind),
+    fake=_fake_fold,
+    save=_save_fold,
+    backward=lambda ctx, grad: (_fold_gradient(ctx, grad), None, None, None),
+)
+
+
+def _save_softmax_gradient(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.longest, ctx.kind = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _second_softmax_gradient(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
+    result, grad, offsets = ctx.saved_tensors
+
+    def total(values: Tensor) -> Any:
+        sums = fold(values, offsets, ctx.longest, SUM)
+        return broadcast(sums, offsets, ctx.longest, result.shape[0])
+
+    if ctx.kind == SOFTMAX_GRAD:
+        weighted = total(outer * result)
+        by_result = outer * (grad - total(grad * result)) - grad * weighted
+        return by_result, result * (outer - weighted), None, None, None
+    weighted = outer * result.exp()
+    return -weighted * total(grad), outer - total(weighted), None, None, None
+
+
+_softmax_gradient = define_op(
+    "ragged_softmax_gradient",
+    "(Tensor result, Tensor grad, Tensor offsets, SymInt longest, int kind) -> Tensor",
+    lambda *args: _core.ragged_fold(*args),
+    fake=lambda result, *_: result.new_empty(result.shape),
+    save=_save_softmax_gradient,
+    backward=_second_softmax_gradient,
+)
+
+
+def _save_broadcast(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, offsets, ctx.longest, _ = inputs
+    ctx.save_for_backward(offsets)
+
+
+def _broadcast_gradient(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (offsets,) = ctx.saved_tensors
+    if grad.is_complex():
+        parts = fold(torch.view_as_real(grad.resolve_conj()), offsets, ctx.longest, SUM)
+        return torch.view_as_complex(parts), None, None, None
+    return fold(grad, offsets, ctx.longest, SUM), None, None, None
+
+
+broadcast = define_op(
+    "ragged_broadcast",
+    "(Tensor values, Tensor offsets, SymInt longest, SymInt rows) -> Tensor",
+    lambda values, offsets, longest, rows: _core.ragged_broadcast(values, offsets, rows),
+    fake=lambda values, offsets, longest, rows: values.new_empty(rows, *values.shape[1:]),
+    save=_save_broadcast,
+    backward=_broadcast_gradient,
+)
