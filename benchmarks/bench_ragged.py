@@ -1,9 +1,11 @@
 """Ragged ops beside torch's rnn functions and segment_reduce, jagged tensors, torchrua and a copy.
 
-`python -m benchmarks.bench_ragged small ids` picks workloads.
+`python -m benchmarks.bench_ragged small ids` runs only those workloads, and prints every peer.
 """
 
+import argparse
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -11,7 +13,7 @@ import torch
 import torchrua
 from torch.nn.utils import rnn
 
-from benchmarks.tables import report
+from benchmarks.tables import cell, report
 from benchmarks.timing import best_device, copy_of, race
 from varlen import ragged
 
@@ -100,7 +102,7 @@ def moves(work: Workload, data: torch.Tensor) -> Iterator[Case]:
             if data.is_floating_point():
                 leaves = [piece.detach().requires_grad_() for piece in pieces]
                 both = {who: with_backward(call, leaves) for who, call in calls(leaves).items()}
-                yield Case("… and backward", 3 * rows + written, both)
+                yield Case(f"{name} + backward", 3 * rows + written, both)
         calls = {
             "varlen": lambda: ragged.pad_catted_sequence(data, sizes, batch_first=True),
             "torch": lambda: rnn.pad_sequence(data.split(lengths), batch_first=True),
@@ -179,51 +181,91 @@ def folds(work: Workload, data: torch.Tensor) -> Iterator[Case]:
     yield Case("softmax", 2 * rows, softmaxes(data), exact=False)
     leaf = data.detach().requires_grad_()
     both = {who: with_backward(call, [leaf]) for who, call in softmaxes(leaf).items()}
-    yield Case("… and backward", 5 * rows, both, exact=False)
+    yield Case("softmax + backward", 5 * rows, both, exact=False)
 
 
-def disagreeing(case: Case) -> list[str]:
-    ours = case.calls["varlen"]().float()
-    errors = {
-        who: float((call().float() - ours).norm() / ours.norm()) for who, call in case.calls.items()
-    }
-    return [who for who, error in errors.items() if not error <= (0 if case.exact else 0.02)]
+@dataclass
+class Result:
+    name: str
+    ours: float
+    copy: float
+    peers: dict[str, float]
+    wrong: list[str]
+
+    @property
+    def lead(self) -> float:
+        return min(self.peers.values()) / self.ours
+
+    def in_full(self) -> list[object]:
+        cells = {
+            who: f"{seconds * 1e6:,.0f}" + "*" * (who in self.wrong)
+            for who, seconds in self.peers.items()
+        }
+        share = round(100 * self.copy / self.ours)
+        return [self.name, self.ours * 1e6, share, *map(cells.get, PEERS), self.lead]
+
+    def in_brief(self) -> str:
+        return f"{cell(self.ours * 1e6)} µs, {self.copy / self.ours:.0%}, {cell(self.lead)}×"
 
 
-def measure(case: Case, data: torch.Tensor) -> list[object]:
-    wrong = disagreeing(case)
-    # Peers that add up in 16 bits lose long sums altogether. They are timed, and marked.
-    if wrong and (case.exact or data.element_size() > 2):
-        sys.exit(f"{case.name}: the result differs from that of {', '.join(wrong)}")
-    copy = copy_of(case.rows_moved * data[0].numel() * data.element_size(), data.device)
-    # Two races, since a slow peer leaves the caches and the allocator cold for what follows it.
-    times = race({"varlen": case.calls["varlen"], "copy": copy}, data.device, rounds=7)
-    peers = {who: call for who, call in case.calls.items() if who != "varlen"}
-    times |= race(peers, data.device, rounds=3)
-    cells = {who: f"{times[who] * 1e6:,.0f}" + "*" * (who in wrong) for who in peers}
-    return [
-        case.name,
-        times["varlen"] * 1e6,
-        round(100 * times["copy"] / times["varlen"]),
-        *map(cells.get, PEERS),
-        min(times[who] for who in peers) / times["varlen"],
-    ]
+def measure(case: Case, data: torch.Tensor) -> Result:
+    device = data.device
+    turn = 0.004 if device.type == "cuda" else 0.012
+    expected = case.calls["varlen"]().float()
+    peers, wrong = {}, []
+    for who, call in case.calls.items():
+        if who == "varlen":
+            continue
+        start = time.perf_counter()
+        error = float((call().float() - expected).norm() / expected.norm())
+        slow = time.perf_counter() - start > 0.1
+        # Peers that add up in 16 bits lose long sums altogether. They are timed, and marked.
+        if not error <= (0 if case.exact else 0.02):
+            if case.exact or data.element_size() > 2:
+                sys.exit(f"{case.name}: the result differs from that of {who}")
+            wrong.append(who)
+        # Each runs alone, since a slow peer leaves the caches and the allocator cold for the next.
+        peers |= race({who: call}, device, rounds=1 if slow else 3, seconds=turn)
+    copy = copy_of(case.rows_moved * data[0].numel() * data.element_size(), device)
+    times = race({"varlen": case.calls["varlen"], "copy": copy}, device, rounds=7, seconds=turn)
+    return Result(case.name, times["varlen"], times["copy"], peers, wrong)
+
+
+def run(work: Workload, device: torch.device) -> list[Result]:
+    torch.manual_seed(0)
+    floats = torch.randn(int(work.sizes.sum()), *work.row, device=device)
+    if work.dtype.is_floating_point:
+        data = floats = floats.to(work.dtype)
+    else:
+        data = torch.randint(50_000, floats.shape, device=device)
+    results = [measure(case, data) for case in moves(work, data)]
+    return results + [measure(case, floats) for case in folds(work, floats)]
 
 
 def main() -> None:
     device = best_device()
+    known = workloads(device)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(known)}; each in full")
+    chosen = parser.parse_args().workloads
+    if unknown := set(chosen) - set(known):
+        parser.error(f"no workload {', '.join(unknown)}; there are: {', '.join(known)}")
+
     header = ["Op", "varlen µs", "% of copy", *(f"{who} µs" for who in PEERS), "× best peer"]
-    for key, work in workloads(device).items():
-        if sys.argv[1:] and key not in sys.argv[1:]:
-            continue
-        floats = torch.randn(int(work.sizes.sum()), *work.row, device=device)
-        if work.dtype.is_floating_point:
-            data = floats = floats.to(work.dtype)
-        else:
-            data = torch.randint(50_000, floats.shape, device=device)
-        rows = [measure(case, data) for case in moves(work, data)]
-        rows += [measure(case, floats) for case in folds(work, floats)]
-        report(f"ragged_{key}", work.title, header, rows, device)
+    for key in chosen or ["large"]:
+        results = run(known[key], device)
+        report(f"ragged_{key}", known[key].title, header, [r.in_full() for r in results], device)
+    if chosen:
+        return
+    others = [work for key, work in known.items() if key != "large"]
+    columns = [{r.name: r.in_brief() for r in run(work, device)} for work in others]
+    report(
+        "ragged_others",
+        ". ".join(work.title for work in others) + ". Cells: time, share of copy, × best peer",
+        ["Op", *(work.title.partition(":")[0] for work in others)],
+        [[r.name, *(column.get(r.name) for column in columns)] for r in results],
+        device,
+    )
 
 
 if __name__ == "__main__":
