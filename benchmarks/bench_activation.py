@@ -3,8 +3,12 @@
 import argparse
 import ctypes
 import importlib.util
+import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -17,28 +21,49 @@ DEVICE = best_device()
 ON_GPU = DEVICE.type == "cuda"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 COLUMNS = 4096
-IN_CACHE, OUT_OF_CACHE = (1 << 21, 1 << 27) if ON_GPU else (1 << 21, 1 << 25)
+IN_CACHE, OUT_OF_CACHE = 1 << 21, 1 << 27 if ON_GPU else 1 << 25
 EXPONENTIAL = ("sigmoid", "tanh", "silu", "gelu", "mish", "elu", "selu", "softplus")
 BY_NAME = {each.name: each for each in WORKLOADS}
+TANH = "(approximate=tanh)"
 # The usual arguments, and one other set wherever they are not just bounds.
 CHOSEN = [
-    each
+    each.name
     for each in WORKLOADS
     if each.is_first
-    or "approximate" in each.options
+    or each.name.endswith(TANH)
     or each.name in ("elu(alpha=0.3)", "softplus(beta=1.9, threshold=5.0)")
 ]
-GATED = ("swiglu", "geglu", "geglu(approximate=tanh)", "silu_and_mul")
+SHOWN = ["relu", "hardswish", "sigmoid", "silu", "gelu", "mish", "softplus", "swiglu", "prelu"]
 
 Function = Callable[..., Tensor]
+Call = Callable[[], object]
+Fused = tuple[str, str, int]  # a workload, a dtype and a size
+
+copy_for = lru_cache(maxsize=4)(lambda moved: copy_of(moved, DEVICE))
+
+
+@lru_cache(maxsize=1)
+def pool_of(label: str, count: int) -> Tensor:
+    """Normal values for up to three inputs and a gradient."""
+    block = torch.randn(4, 1, min(count, 1 << 21), device=DEVICE).to(DTYPES[label])
+    return block.expand(4, count // block.shape[2], -1).reshape(4, count)
+
+
+def best_times(calls: dict[str, Call], turns: int, rounds: int, seconds: float) -> dict[str, float]:
+    """Each one's best turn, of several rounds in a row: a last-level cache takes long to settle."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(turns):
+        for name, call in calls.items():
+            times[name].append(race({name: call}, DEVICE, rounds=rounds, seconds=seconds)[name])
+    return {name: min(each) for name, each in times.items()}
 
 
 class Case:
     """One workload's tensors, and the passes over them that are timed."""
 
-    def __init__(self, workload: Workload, pool: Tensor, count: int) -> None:
+    def __init__(self, workload: Workload, pool: Tensor) -> None:
         self.workload = workload
-        self.grad = pool[-1, :count].view(-1, COLUMNS)
+        self.grad = pool[-1].view(-1, COLUMNS)
         self.inputs, start = [], 0
         for shape in map(torch.Size, workload.row.shapes(*self.grad.shape)):
             self.inputs.append(pool.view(-1)[start : start + shape.numel()].view(shape))
@@ -57,7 +82,7 @@ class Case:
         return lambda: torch.autograd.grad(value, self.leaves, self.grad, retain_graph=True)
 
     def time(
-        self, direction: str, peers: dict[str, Function] | None = None, rounds: int = 3
+        self, direction: str, peers: dict[str, Function] | None = None, turns: int = 3
     ) -> dict[str, float]:
         functions = {"varlen": self.workload.function, "torch": self.workload.peer, **(peers or {})}
         calls = {name: self.call(function, direction) for name, function in functions.items()}
@@ -67,24 +92,11 @@ class Case:
         for other in theirs:
             torch.testing.assert_close(ours, other, rtol=tolerance, atol=tolerance)
         calls["copy"] = copy_for(self.moved[direction])
-        return race(calls, DEVICE, rounds=rounds, seconds=0.005)
-
-
-_copies: dict[int, Callable[[], object]] = {}
-
-
-def copy_for(moved: int) -> Callable[[], object]:
-    if moved not in _copies:
-        if len(_copies) > 1:
-            del _copies[next(iter(_copies))]
-        _copies[moved] = copy_of(moved, DEVICE)
-    return _copies[moved]
-
-
-def pool_of(dtype: torch.dtype, count: int) -> Tensor:
-    """Normal values for up to three inputs and a gradient."""
-    block = torch.randn(4, 1, min(count, 1 << 21), device=DEVICE).to(dtype)
-    return block.expand(4, count // block.shape[2], -1).reshape(4, count)
+        if ON_GPU:
+            return best_times(calls, turns, rounds=1, seconds=0.005)
+        if self.grad.numel() > IN_CACHE:
+            return race(calls, DEVICE, rounds=turns)
+        return best_times(calls, turns, rounds=5, seconds=0.003)
 
 
 def power(count: int) -> str:
@@ -92,52 +104,65 @@ def power(count: int) -> str:
 
 
 def against_torch(
-    key: str, count: int, workloads: Sequence[Workload], dtypes: Sequence[str]
+    key: str, count: int, names: Sequence[str], labels: Sequence[str], every_row: bool
 ) -> None:
-    cells: dict[str, list[str]] = {each.name: [] for each in workloads}
-    means = []
-    for label in dtypes:
-        pool = pool_of(DTYPES[label], count)
+    smooth = [name for name in names if BY_NAME[name].row.key in EXPONENTIAL]
+    columns: dict[str, dict[str, str]] = {}
+    for label in labels:
         for direction in ("forward", "backward"):
-            ratios = []
-            for workload in workloads:
-                times = Case(workload, pool, count).time(direction)
-                ratio = times["torch"] / times["varlen"]
-                cells[workload.name].append(f"{ratio:.1f}× {times['copy'] / times['varlen']:.0%}")
-                if workload.row.key in EXPONENTIAL:
-                    ratios.append(ratio)
-            means.append(f"{statistics.geometric_mean(ratios):.1f}×")
+            ratios, shares = {}, {}
+            for name in names:
+                times = Case(BY_NAME[name], pool_of(label, count)).time(direction)
+                ratios[name] = times["torch"] / times["varlen"]
+                shares[name] = times["copy"] / times["varlen"]
+            cells = {
+                name: f"{ratios[name]:.1f}× {shares[name]:.0%}"
+                for name in names
+                if every_row or name in SHOWN
+            }
+            mean = statistics.geometric_mean(ratios[name] for name in smooth)
+            cells[f"geometric mean of {len(smooth)} with an exponential"] = f"{mean:.1f}×"
+            cells[f"lowest of all {len(names)}"] = (
+                f"{min(ratios.values()):.1f}× {min(shares.values()):.0%}"
+            )
+            columns[f"{label} {direction}"] = cells
     report(
         f"activation-{key}",
         f"Activations on {power(count)} elements: speed as a multiple of torch's, and as % of copy",
-        ["", *(f"{label} {way}" for label in dtypes for way in ("forward", "backward"))],
-        [*([name, *row] for name, row in cells.items()), ["geometric mean, exponentials", *means]],
+        ["", *columns],
+        [[name, *(column[name] for column in columns.values())] for name in cells],
         DEVICE,
     )
 
 
-def liger(name: str) -> dict[str, Function]:
-    if not ON_GPU or importlib.util.find_spec("liger_kernel") is None:
-        return {}
-    from liger_kernel.ops.geglu import LigerGELUMulFunction
-    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+def fused_peers(name: str) -> dict[str, Function]:
+    """Liger comes last: its backward pass overwrites the inputs."""
+    torch.compiler.reset()
+    peer = BY_NAME[name].peer
+    peers = {"compile": torch.compile(lambda *inputs: peer(*inputs), dynamic=False)}
+    if ON_GPU and name in ("swiglu", f"geglu{TANH}") and importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.ops.geglu import LigerGELUMulFunction
+        from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
-    kernels = {"swiglu": LigerSiLUMulFunction, "geglu(approximate=tanh)": LigerGELUMulFunction}
-    return {"Liger": kernels[name].apply} if name in kernels else {}
+        peers["Liger"] = (LigerSiLUMulFunction if name == "swiglu" else LigerGELUMulFunction).apply
+    return peers
 
 
-def against_fused(cases: Sequence[tuple[str, str, int]]) -> None:
+def precompile(fused: Fused) -> None:
+    """Fills the compilers' caches on disk."""
+    name, label, count = fused
+    case = Case(BY_NAME[name], pool_of(label, count))
+    for function in fused_peers(name).values():
+        case.call(function, "both")()
+
+
+def against_fused(cases: Sequence[Fused]) -> None:
     rows = []
     for name, label, count in cases:
-        workload, pool = BY_NAME[name], pool_of(DTYPES[label], count)
-        torch.compiler.reset()
-        peer = workload.peer
-        compiled = torch.compile(lambda *inputs, peer=peer: peer(*inputs), dynamic=False)
-        # Liger comes last: its backward pass overwrites the inputs.
-        times = Case(workload, pool, count).time("both", {"compile": compiled}, 5)
-        for other, function in liger(name).items():
-            case = Case(workload, pool_of(DTYPES[label], count), count)
-            times[other] = case.time("both", {other: function}, 5)[other]
+        times: dict[str, float] = {}
+        for peer, function in fused_peers(name).items():
+            case = Case(BY_NAME[name], pool_of(label, count).clone())
+            times = case.time("both", {peer: function}, 5) | times
         columns = [times.get(each) for each in ("varlen", "torch", "compile", "Liger", "copy")]
         share = f"{times['copy'] / times['varlen']:.0%}"
         rows.append([name, label, power(count), *(t and t * 1e3 for t in columns), share])
@@ -150,20 +175,26 @@ def against_fused(cases: Sequence[tuple[str, str, int]]) -> None:
     )
 
 
-def small_calls() -> None:
+def fused_cases() -> list[Fused]:
+    if not ON_GPU:
+        cases = [("swiglu", "bf16"), ("swiglu", "fp32"), ("gelu", "bf16")]
+        return [(*each, IN_CACHE) for each in cases]
+    names = ("gelu", "geglu", f"geglu{TANH}", "silu_and_mul", "swiglu")
+    cases = [*((name, "bf16") for name in names), ("swiglu", "fp16"), ("swiglu", "fp32")]
+    return [*((*each, OUT_OF_CACHE) for each in cases), ("swiglu", "bf16", IN_CACHE)]
+
+
+def swiglu_with_page_faults() -> None:
+    """The one part that leaves the allocator as it is: a large tensor gets new pages each time."""
     rows = []
-    for workload in CHOSEN:
-        if workload.is_first:
-            inputs = [torch.randn(shape, device=DEVICE) for shape in workload.row.shapes(4, 16)]
-            options, row = workload.options, workload.row
-            calls = {
-                name: lambda f=function, inputs=inputs, options=options: f(*inputs, **options)
-                for name, function in (("varlen", row.function), ("torch", row.peer))
-            }
-            ours, theirs = race(calls, DEVICE, rounds=15, seconds=0.004).values()
-            rows.append([workload.name, ours * 1e6, theirs * 1e6, ours / theirs])
-    title = "Activations on 64 elements with no gradient, µs a call"
-    report("activation-calls", title, ["", "varlen", "torch", "ratio"], rows, DEVICE)
+    for count in (IN_CACHE, OUT_OF_CACHE // 2):
+        for label in DTYPES:
+            times = Case(BY_NAME["swiglu"], pool_of(label, count)).time("both")
+            ratio = f"{times['torch'] / times['varlen']:.1f}×"
+            rows.append([power(count), label, *(each * 1e3 for each in times.values()), ratio])
+    title = "swiglu, forward + backward, with the default allocator, in ms"
+    header = ["elements", "dtype", "varlen", "torch", "copy", "against torch"]
+    report("activation-swiglu", title, header, rows, DEVICE)
 
 
 def keep_freed_memory() -> None:
@@ -174,34 +205,54 @@ def keep_freed_memory() -> None:
     libc.mallopt(trim_threshold, 2**31 - 1)
 
 
-def fused_cases() -> list[tuple[str, str, int]]:
-    if ON_GPU:
-        gated = [(name, "bf16") for name in GATED] + [("swiglu", "fp16"), ("swiglu", "fp32")]
-        cases = [(*each, OUT_OF_CACHE) for each in [*gated, ("silu", "bf16"), ("gelu", "bf16")]]
-        return [*cases, ("swiglu", "bf16", IN_CACHE)]
-    cases = [("swiglu", "bf16"), ("swiglu", "fp32"), ("gelu", "bf16")]
-    return [*((*each, IN_CACHE) for each in cases), ("swiglu", "bf16", OUT_OF_CACHE)]
+def small_calls(every_row: bool) -> None:
+    rows = []
+    for workload in (BY_NAME[name] for name in CHOSEN if BY_NAME[name].is_first):
+        inputs = [torch.randn(shape, device=DEVICE) for shape in workload.row.shapes(4, 16)]
+        options, row = workload.options, workload.row
+        calls: dict[str, Call] = {
+            name: lambda f=function, inputs=inputs, options=options: f(*inputs, **options)
+            for name, function in (("varlen", row.function), ("torch", row.peer))
+        }
+        ours, theirs = best_times(calls, turns=12, rounds=1, seconds=0.002).values()
+        rows.append([workload.name, ours * 1e6, theirs * 1e6, ours / theirs])
+    worst = max(rows, key=lambda row: row[-1])
+    shown = [row for row in rows if every_row or row[0] in SHOWN]
+    shown.append([f"highest ratio of all {len(rows)}: {worst[0]}", *worst[1:]])
+    title = "Activations on 64 elements with no gradient, µs a call"
+    report("activation-calls", title, ["", "varlen", "torch", "ratio"], shown, DEVICE)
 
 
-def out_of_cache() -> None:
-    if ON_GPU:
-        against_torch("large", OUT_OF_CACHE, CHOSEN, list(DTYPES))
-    else:  # The rest would only repeat these, for minutes.
-        names = ("relu", "hardswish", "sigmoid", "silu", "gelu", "softplus", "swiglu", "geglu")
-        against_torch("large", OUT_OF_CACHE, [BY_NAME[name] for name in names], list(DTYPES))
+def main() -> None:
+    parts = ("swiglu", "calls", "in-cache", "out-of-cache", "fused")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--all", action="store_true", help="print every activation's row")
+    arguments = parser.parse_args()
+    only, every_row = arguments.only, arguments.all
 
+    if "swiglu" in only and not ON_GPU:
+        swiglu_with_page_faults()
+    keep_freed_memory()
+    if "calls" in only:
+        small_calls(every_row)
+    if "in-cache" in only:  # On a GPU that is the host's time, whatever the op.
+        names, labels = (SHOWN, ["bf16"]) if ON_GPU else (CHOSEN, list(DTYPES))
+        against_torch("small", IN_CACHE, names, labels, every_row)
 
-PARTS = {
-    "calls": small_calls,
-    "in-cache": lambda: against_torch("small", IN_CACHE, CHOSEN, list(DTYPES)),
-    "out-of-cache": out_of_cache,
-    "fused": lambda: against_fused(fused_cases()),
-}
+    # Compiling takes most of a GPU's run. It goes on meanwhile, in processes that use the GPU only
+    # for moments, which the choice of the best turn leaves out.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    workers = max(1, len(os.sched_getaffinity(0)) // 2)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as processes:
+        compiling = processes.map(precompile, fused_cases() if ON_GPU and "fused" in only else [])
+        if "out-of-cache" in only:  # A CPU would take minutes over them all.
+            names = CHOSEN if ON_GPU or every_row else SHOWN
+            against_torch("large", OUT_OF_CACHE, names, list(DTYPES), every_row)
+        list(compiling)
+    if "fused" in only:
+        against_fused(fused_cases())
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    chosen = parser.parse_args().only
-    keep_freed_memory()
-    for part in chosen:
-        PARTS[part]()
+    main()

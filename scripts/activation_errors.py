@@ -1,10 +1,15 @@
-"""Measures the activations' errors against float64, for the tests and for the docs."""
+"""Measures the activations' errors against float64, for the tests and for the docs.
+
+`python -m scripts.activation_errors` makes a table of docs/activations.md, for the GPU if there is
+one, and `python -m benchmarks.publish` puts it there.
+"""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from benchmarks.tables import report
 from varlen.activation._table import WORKLOADS, Workload
 
 # Near a slope's zero, its ULP is far below what any formula in float32 can resolve.
@@ -56,3 +61,32 @@ def errors(workload: Workload, function: Callable[..., Tensor], x: Tensor) -> tu
     true_value, true_slope = truth(workload, x)
     floor = SLOPE_FLOOR if x.itemsize == 2 else SLOPE_FLOOR / 4
     return ulp_errors(value, true_value), ulp_errors(slope, true_slope, floor)
+
+
+def worst_errors(workload: Workload, dtype: torch.dtype, device: str) -> list[str]:
+    """Ours and torch's over the finite inputs: a cell for the value, and one for the slope."""
+    x = inputs_for(dtype, 1 << 20).to(device)
+    x = x[x.isfinite()]
+    ours, theirs = (errors(workload, each, x) for each in (workload.function, workload.peer))
+    return [" / ".join(map(_worst, pair)) for pair in zip(ours, theirs, strict=True)]
+
+
+def _worst(found: Tensor) -> str:
+    worst = found.max().item()
+    return f"{worst:.2f}" if worst < 10 else f"{worst:.0f}" if worst < 1e4 else f"{worst:.0e}"
+
+
+def main() -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtypes = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+    header = [f"{label} {kind}" for label in dtypes for kind in ("value", "slope")]
+    rows = [
+        [each.name, *(c for dtype in dtypes.values() for c in worst_errors(each, dtype, device))]
+        for each in UNARY
+        if each.is_first or "approximate" in each.options
+    ]
+    report("activation-errors", "Worst error in ULP, varlen / torch", ["", *header], rows, device)
+
+
+if __name__ == "__main__":
+    main()

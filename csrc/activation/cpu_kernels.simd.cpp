@@ -1,4 +1,4 @@
-// The loops behind every CPU activation: one that computes, and two that look results up.
+// The loops behind every CPU activation: one that computes, and three that look results up.
 
 // Interleaves the long chains of neighbouring vectors, as Clang does unasked: a fifth faster.
 #if defined(__GNUC__) && !defined(__clang__)
@@ -48,7 +48,9 @@ VARLEN_INLINE void store_two(T* target, Lanes<T> first, Lanes<T> second) {
 
 template <class T, class Pass>
 struct Loop {
-  static_assert(kRunMultiple % (2 * kLanes<T>) == 0);
+  // With AVX2, four chains at once are a tenth faster than two.
+  static constexpr int kVectors = std::is_same_v<T, float> && kLanes<T> == 8 ? 4 : 2;
+  static_assert(kRunMultiple % (kVectors * kLanes<T>) == 0);
 
   static void run(const void* parameters, char* const* data, int64_t count) {
     const Pass pass(*static_cast<const Parameters*>(parameters));
@@ -58,14 +60,21 @@ struct Loop {
     for (int i = 0; i < Pass::kIn; ++i)
       sources[i] = reinterpret_cast<const T*>(data[Pass::kOut + i]);
 
-    for (int64_t at = 0; at < count; at += 2 * kLanes<T>) {
-      Lanes<T> in[2][Pass::kIn];
-      Lanes<T> out[2][Pass::kOut];
-      for (int i = 0; i < Pass::kIn; ++i) load_two(sources[i] + at, in[0][i], in[1][i]);
-      pass(in[0], out[0]);
-      pass(in[1], out[1]);
-      for (int i = 0; i < Pass::kOut; ++i)
-        store_two<Pass::kExact>(targets[i] + at, out[0][i], out[1][i]);
+    for (int64_t at = 0; at < count; at += kVectors * kLanes<T>) {
+      Lanes<T> in[kVectors][Pass::kIn];
+      Lanes<T> out[kVectors][Pass::kOut];
+#pragma GCC unroll 2
+      for (int v = 0; v < kVectors; v += 2) {
+        for (int i = 0; i < Pass::kIn; ++i)
+          load_two(sources[i] + at + v * kLanes<T>, in[v][i], in[v + 1][i]);
+      }
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) pass(in[v], out[v]);
+#pragma GCC unroll 2
+      for (int v = 0; v < kVectors; v += 2) {
+        for (int i = 0; i < Pass::kOut; ++i)
+          store_two<Pass::kExact>(targets[i] + at + v * kLanes<T>, out[v][i], out[v + 1][i]);
+      }
     }
   }
 };
@@ -101,28 +110,93 @@ void look_up(const void* entries, char* const* data, int64_t count) {
   }
 }
 
+// The patterns behind two vectors, in load_two's order.
+template <class T>
+class Patterns {
+ public:
+  VARLEN_INLINE explicit Patterns(const char* source) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes<T>; ++i) pairs_[i] = pattern_pair(source + 4 * i);
+  }
+
+  VARLEN_INLINE uint32_t operator()(int vector, int lane) const {
+    const int element = std::is_same_v<T, BFloat16> ? 2 * lane + vector : vector * kLanes<T> + lane;
+    return pairs_[element / 2][element % 2];
+  }
+
+ private:
+  std::array<uint32_t, 2> pairs_[kLanes<T>];
+};
+
+template <class T, int... kLane>
+VARLEN_INLINE Lanes<T> factors_of(const float* table, const Patterns<T>& patterns, int vector,
+                                  std::integer_sequence<int, kLane...> /*lanes*/) {
+  return Lanes<T>{table[patterns(vector, kLane)]...};
+}
+
 // result = table[x] * y: a backward pass, or a gated forward one.
 template <class T>
 void look_up_and_multiply(const void* entries, char* const* data, int64_t count) {
+  constexpr std::make_integer_sequence<int, kLanes<T>> kAll;
   const auto* table = static_cast<const float*>(entries);
   T* target = reinterpret_cast<T*>(data[0]);
   const char* source = data[1];
   const T* factors = reinterpret_cast<const T*>(data[2]);
   for (int64_t at = 0; at < count; at += 2 * kLanes<T>) {
-    const auto found = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-      const std::array<uint32_t, 2> pairs[] = {pattern_pair(source + 2 * at + 4 * kLane)...};
-      // In load_two's order.
-      const auto entry = [&](int half, int lane) {
-        const int element = std::is_same_v<T, BFloat16> ? 2 * lane + half : half * kLanes<T> + lane;
-        return table[pairs[element / 2][element % 2]];
-      };
-      return std::array{Lanes<T>{entry(0, kLane)...}, Lanes<T>{entry(1, kLane)...}};
-    }
-    (std::make_integer_sequence<int, kLanes<T>>{});
-    Lanes<T> first;
-    Lanes<T> second;
-    load_two(factors + at, first, second);
-    store_two<false>(target + at, found[0] * first, found[1] * second);
+    const Patterns<T> patterns(source + 2 * at);
+    Lanes<T> y[2];
+    load_two(factors + at, y[0], y[1]);
+    store_two<false>(target + at, factors_of(table, patterns, 0, kAll) * y[0],
+                     factors_of(table, patterns, 1, kAll) * y[1]);
+  }
+}
+
+// The given lanes of `a` followed by `b`.
+template <int... kSource, Lane V>
+VARLEN_INLINE V shuffled(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource...);
+#else
+  return __builtin_shuffle(a, b, Bits<V>{kSource...});
+#endif
+}
+
+// A value and a slope are fetched as one double. Of each four lanes, two go to `low` and two to
+// `high`, so that parting values from slopes is one shuffle within 16 bytes.
+template <class T, int... kPair, int... kLane>
+VARLEN_INLINE std::array<Lanes<T>, 2> values_and_slopes_of(
+    const double* table, const Patterns<T>& patterns, int vector,
+    std::integer_sequence<int, kPair...> /*pairs*/,
+    std::integer_sequence<int, kLane...> /*lanes*/) {
+  const auto low =
+      reinterpret<Lanes<T>>(Lanes<double>{table[patterns(vector, kPair / 2 * 4 + kPair % 2)]...});
+  const auto high = reinterpret<Lanes<T>>(
+      Lanes<double>{table[patterns(vector, kPair / 2 * 4 + kPair % 2 + 2)]...});
+  return {shuffled<(kLane % 4 / 2 * kLanes<T> + kLane / 4 * 4 + kLane % 2 * 2)...>(low, high),
+          shuffled<(kLane % 4 / 2 * kLanes<T> + kLane / 4 * 4 + kLane % 2 * 2 + 1)...>(low, high)};
+}
+
+// A gated backward pass, from a table of values and slopes.
+template <class T>
+void look_up_gated(const void* entries, char* const* data, int64_t count) {
+  const auto* table = static_cast<const double*>(entries);
+  T* gate_grads = reinterpret_cast<T*>(data[0]);
+  T* up_grads = reinterpret_cast<T*>(data[1]);
+  const char* gates = data[2];
+  const T* ups = reinterpret_cast<const T*>(data[3]);
+  const T* grads = reinterpret_cast<const T*>(data[4]);
+  for (int64_t at = 0; at < count; at += 2 * kLanes<T>) {
+    constexpr std::make_integer_sequence<int, kLanes<double>> kPairs;
+    constexpr std::make_integer_sequence<int, kLanes<T>> kAll;
+    const Patterns<T> patterns(gates + 2 * at);
+    const auto [value0, slope0] = values_and_slopes_of(table, patterns, 0, kPairs, kAll);
+    const auto [value1, slope1] = values_and_slopes_of(table, patterns, 1, kPairs, kAll);
+    Lanes<T> up[2];
+    Lanes<T> grad[2];
+    load_two(ups + at, up[0], up[1]);
+    load_two(grads + at, grad[0], grad[1]);
+    store_two<false>(gate_grads + at, up[0] * slope0 * grad[0], up[1] * slope1 * grad[1]);
+    store_two<false>(up_grads + at, value0 * grad[0], value1 * grad[1]);
   }
 }
 
@@ -131,12 +205,16 @@ void look_up_and_multiply(const void* entries, char* const* data, int64_t count)
 template <>
 TableKernels find_table_kernels<kCpuLevel>(const Op& op) {
   // The two 16-bit types are computed alike, so one set of loops over floats fills both's tables.
-  const Op unary{op.name, 1, op.backward};
-  const RunKernel unrounded = find_in<Loop, float>(SmoothForms<Half>{}, unary);
-  if (unrounded == nullptr || (op.inputs > 1 && op.backward)) return {};
-  if (op.inputs == 1 && !op.backward) return {find_kernel<Loop>(op), look_up, true};
-  return {unrounded,
-          op.dtype == DType::f16 ? look_up_and_multiply<Half> : look_up_and_multiply<BFloat16>};
+  const auto unrounded = [&](bool backward) {
+    return find_in<Loop, float>(SmoothForms<Half>{}, Op{op.name, 1, backward});
+  };
+  const RunKernel fill = unrounded(op.backward);
+  const bool half = op.dtype == DType::f16;
+  if (fill == nullptr) return {};
+  if (op.inputs == 1 && !op.backward) return {{find_kernel<Loop>(op)}, look_up, true};
+  if (op.inputs == 1 || !op.backward)
+    return {{fill}, half ? look_up_and_multiply<Half> : look_up_and_multiply<BFloat16>};
+  return {{unrounded(false), fill}, half ? look_up_gated<Half> : look_up_gated<BFloat16>};
 }
 
 template <>

@@ -1,8 +1,7 @@
-// The one kernel behind every CUDA activation.
+// The two kernels behind every CUDA activation: a lean one for the usual layouts, and one for all.
 //
 // Rows are cut into packs of 16 bytes. A thread loads all its packs before it computes any, to keep
-// enough bytes in flight. An operand whose packs are not whole, aligned and dense goes element by
-// element, without slowing the others.
+// enough bytes in flight.
 #pragma once
 
 #include "activation/drivers.h"
@@ -29,7 +28,15 @@ struct Divisor {
   __device__ uint32_t divide(uint32_t n) const { return (__umulhi(n, multiplier) + n) >> shift; }
 };
 
-// A layout of fewer than 2³¹ packs. Dimension 0 counts a row's packs.
+// One or two dimensions of fewer than 2³¹ packs, each of them whole, aligned and dense.
+struct Rows {
+  uint32_t packs;
+  Divisor row;                  // the packs in one
+  uint32_t gaps[kMaxOperands];  // packs from the end of a row to the next, modulo 2³²
+  uint4* data[kMaxOperands];
+};
+
+// Any layout of fewer than 2³¹ packs. Dimension 0 counts a row's packs.
 struct Grid {
   uint32_t packs;
   uint32_t whole_packs;  // in a row
@@ -52,6 +59,15 @@ struct alignas(kPackBytes) Pack {
   using Element = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
   static constexpr int kWords = kPackBytes / sizeof(Word);
   Word words[kWords];
+
+  __device__ __forceinline__ void load(const void* source) {
+    *this = reinterpret<Pack>(*static_cast<const uint4*>(source));
+  }
+
+  // An intrinsic, because nvcc may split a plain store of 16 bytes.
+  __device__ __forceinline__ void store(void* target) const {
+    __stwb(static_cast<uint4*>(target), reinterpret<uint4>(*this));
+  }
 
   // The first `count` elements, at least one.
   __device__ __forceinline__ void gather(const char* source, int64_t step, int count) {
@@ -116,6 +132,36 @@ __device__ __forceinline__ void compute(const Pass& pass, const Pack<T>* in, Pac
   }
 }
 
+// At copy speed there is time for some 30 instructions a 16-bit element. Finding a pack takes 1.5
+// of them here, and 7 in `elementwise`.
+template <class T, class Pass, int kPacks>
+__global__ void __launch_bounds__(kMaxBlock)
+    elementwise_rows(const __grid_constant__ Rows rows, const Pass pass) {
+  const uint32_t first = blockIdx.x * blockDim.x * kPacks + threadIdx.x;
+  const auto at = [&](int operand, uint32_t index) {
+    return rows.data[operand] + (index + rows.row.divide(index) * rows.gaps[operand]);
+  };
+  Pack<T> in[kPacks][Pass::kIn];
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+    const uint32_t index = first + pack * blockDim.x;
+    if (index >= rows.packs) continue;
+#pragma unroll
+    for (int i = 0; i < Pass::kIn; ++i) in[pack][i].load(at(Pass::kOut + i, index));
+  }
+#pragma unroll
+  for (int pack = 0; pack < kPacks; ++pack) {
+    const uint32_t index = first + pack * blockDim.x;
+    if (index >= rows.packs) return;
+    Pack<T> out[Pass::kOut];
+    compute(pass, in[pack], out);
+#pragma unroll
+    for (int i = 0; i < Pass::kOut; ++i) {
+      if (i == 0 || rows.data[i] != nullptr) out[i].store(at(i, index));
+    }
+  }
+}
+
 // Where one pack of each operand lies.
 template <class T, int kOperands>
 struct Place {
@@ -141,6 +187,8 @@ struct Place {
   }
 };
 
+// An operand whose pack is not whole, aligned and dense goes element by element, without slowing
+// the others.
 template <class T, class Pass, int kPacks>
 __global__ void __launch_bounds__(kMaxBlock)
     elementwise(const __grid_constant__ Grid grid, const Pass pass) {
@@ -155,7 +203,7 @@ __global__ void __launch_bounds__(kMaxBlock)
 #pragma unroll
     for (int i = Pass::kOut; i < Pass::kOut + Pass::kIn; ++i) {
       if (place.vectors >> i & 1) {
-        in[pack][i - Pass::kOut] = *reinterpret_cast<const Pack<T>*>(place.at[i]);
+        in[pack][i - Pass::kOut].load(place.at[i]);
       } else {
         in[pack][i - Pass::kOut].gather(place.at[i], grid.steps[i], place.count);
       }
@@ -170,7 +218,7 @@ __global__ void __launch_bounds__(kMaxBlock)
 #pragma unroll
     for (int i = 0; i < Pass::kOut; ++i) {
       if (place.vectors >> i & 1) {
-        *reinterpret_cast<Pack<T>*>(place.at[i]) = out[i];
+        out[i].store(place.at[i]);
       } else if (i == 0 || grid.data[i] != nullptr) {
         out[i].scatter(place.at[i], grid.steps[i], place.count);
       }

@@ -21,9 +21,9 @@ struct Runner {
 };
 
 struct TableKernels {
-  RunKernel fill = nullptr;  // null where a table would not pay
-  RunKernel look_up = nullptr;
-  bool rounded = false;  // whether the entries are 16-bit results, or float factors
+  std::array<RunKernel, 2> fills = {};  // one for each number in an entry
+  RunKernel look_up = nullptr;          // null where a table would not pay
+  bool rounded = false;                 // whether the entries are 16-bit results, or float factors
 };
 
 template <CpuLevel>

@@ -5,9 +5,11 @@
 #include <cmath>
 #include <limits>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "activation/layout.h"
+#include "activation/prelu_sums.h"
 #include "base/huge_pages.h"
 #include "bind/module.h"
 #include "bind/route.h"
@@ -123,35 +125,58 @@ void call(std::string_view name, nb::handle parameters, nb::handle tuning, nb::h
              items_of(arguments, kMaxTensors));
 }
 
-nb::object value(nb::handle x, std::string_view name, nb::handle parameters, nb::handle tuning) {
+// A pass whose one result is laid out like its first input.
+template <Mode kMode>
+nb::object result_of(Items inputs, std::string_view name, nb::handle parameters,
+                     nb::handle tuning) {
   static PyObject* empty_like = nullptr;
   if (empty_like == nullptr)
     empty_like = nb::object(nb::module_::import_("torch").attr("empty_like")).release().ptr();
-  PyObject* input = x.ptr();
-  PyObject* output = PyObject_Vectorcall(empty_like, &input, 1, nullptr);
+  PyObject* output = PyObject_Vectorcall(empty_like, inputs.data(), 1, nullptr);
   if (output == nullptr) throw nb::python_error();
   nb::object result = nb::steal(output);
-  run<Mode::forward>(name, parameters, tuning, {&output, 1}, {&input, 1});
+  run<kMode>(name, parameters, tuning, {&output, 1}, inputs);
   return result;
 }
 
-// The commonest call, with no Python between the routing, the allocation and the kernel.
-nb::object value_if_direct(nb::handle x, std::string_view name, nb::handle parameters,
-                           nb::handle tuning) {
-  if (!is_direct_if_viewable(x)) return nb::none();
+nb::object value(nb::handle x, std::string_view name, nb::handle parameters, nb::handle tuning) {
+  PyObject* input = x.ptr();
+  return result_of<Mode::forward>({&input, 1}, name, parameters, tuning);
+}
+
+// The commonest calls, with no Python between the routing, the allocation and the kernel. For any
+// other it gives None: the full route then knows what to do, or fails in its own words.
+template <Mode kMode>
+nb::object result_if_direct(nb::handle tensors, std::string_view name, nb::handle parameters,
+                            nb::handle tuning) {
+  const Items inputs = items_of(tensors, kMaxTensors);
+  if (inputs.empty() || !are_direct_if_viewable(inputs)) return nb::none();
   try {
-    return value(x, name, parameters, tuning);
+    return result_of<kMode>(inputs, name, parameters, tuning);
   } catch (const nb::python_error& error) {
-    // There may be no view to be had. The full route knows what to do, or fails in the same way.
     if (!error.matches(PyExc_Exception)) throw;
-  } catch (const std::invalid_argument&) {  // as above
+    return nb::none();
+  } catch (const nb::builtin_exception&) {
+    return nb::none();
+  } catch (const std::invalid_argument&) {
+    return nb::none();
   }
-  return nb::none();
+}
+
+void prelu_sums(nb::handle x_grad, nb::handle sums, nb::handle x, nb::handle factors,
+                nb::handle grad) {
+  const std::array views{view_of(x_grad), view_of(sums), view_of(x), view_of(factors),
+                         view_of(grad)};
+  const nb::gil_scoped_release unlocked;
+  if (!views[0].device.cuda) prefer_huge_pages(views[0].data, views[0].numel() * views[0].itemsize);
+  std::apply(activation::prelu_sums, views);
 }
 
 void bind(nb::module_& module) {
-  module.def("activation_value_if_direct", value_if_direct);
   module.def("activation_value", value);
+  module.def("activation_value_if_direct", result_if_direct<Mode::forward>);
+  module.def("activation_gradient_if_direct", result_if_direct<Mode::backward>);
+  module.def("activation_prelu_sums", prelu_sums);
   // Each takes (name, parameters, tuning, outputs, inputs). Only `into` writes to used memory.
   module.def("activation_forward", call<Mode::forward>);
   module.def("activation_backward", call<Mode::backward>);

@@ -102,10 +102,13 @@ const Binder kBinder(bind);
 }  // namespace
 
 // Meta tensors and those that torch.func wraps have no storage.
-bool is_direct_if_viewable(nb::handle tensor) {
+bool are_direct_if_viewable(std::span<PyObject* const> tensors) {
   if (torch == nullptr) torch = new Torch;
-  return is_plain_tensor(tensor.ptr()) && !wants_gradient(tensor.ptr()) && !is_watched() &&
-         !ask(torch->is_neg, tensor.ptr()) && !in_dual_level();
+  for (PyObject* tensor : tensors) {
+    if (!is_plain_tensor(tensor) || wants_gradient(tensor) || ask(torch->is_neg, tensor))
+      return false;
+  }
+  return !is_watched() && !in_dual_level();
 }
 
 }  // namespace varlen

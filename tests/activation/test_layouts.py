@@ -147,6 +147,50 @@ def test_prelu_has_one_slope_a_channel(shape, weights, device):
     )
 
 
+@pytest.mark.cpu_levels
+@each_dtype()
+@pytest.mark.parametrize(
+    ("shape", "weights", "order"),
+    [
+        ((70, 4096), 4096, (0, 1)),
+        ((12_320, 3), 3, (0, 1)),
+        ((9, 32, 13, 11), 32, (0, 1, 2, 3)),
+        ((8, 20, 16, 17), 20, (0, 3, 1, 2)),
+        ((1100, 32), 1, (1, 0)),
+    ],
+)
+def test_large_prelu_sums_its_weights_gradient_unrounded(shape, weights, order, dtype, device):
+    stored = [shape[order.index(dim)] for dim in range(len(shape))]
+    x, grad = (randn(*stored, dtype=dtype, device=device, seed=i).permute(order) for i in (0, 1))
+    weight = randn(weights + 1, dtype=dtype, device=device, seed=2)[1:]
+    _, x_grad, weight_grad = forward_and_backward(activation.prelu, [x, weight], grad)
+    _, *wanted = forward_and_backward(F.prelu, [x.double(), weight.double()], grad.double())
+    assert x_grad.stride() == x.stride()
+    assert_same(x_grad, wanted[0].to(dtype))
+    # Products rounded to 16 bits before the sum would be much further off.
+    torch.testing.assert_close(
+        weight_grad, wanted[1].to(dtype), atol=1e-3, rtol=torch.finfo(dtype).eps
+    )
+
+
+@pytest.mark.parametrize("columns", [slice(1, 4097), slice(0, 4096), slice(0, 8192, 2)])
+def test_large_prelu_on_a_tensor_with_gaps(columns, device):
+    x, grad = (randn(9, 8192, device=device, seed=seed)[:, columns] for seed in (0, 1))
+    inputs = [x, randn(4096, device=device, seed=2)]
+    torch.testing.assert_close(
+        *(forward_and_backward(prelu, inputs, grad) for prelu in (activation.prelu, F.prelu))
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("extra", [1, 7])
+def test_a_long_row_that_ends_in_part_of_a_pack(extra):
+    x = torch.randn(2**22 + 8, dtype=torch.bfloat16, device="cuda")
+    wanted = torch.cat([F.relu(x[: 2**22 + extra]), x[2**22 + extra :]])
+    activation.relu(x[: 2**22 + extra], inplace=True)
+    assert_same(x, wanted)
+
+
 @pytest.mark.parametrize(
     "shapes", [[(4, 8), (8,), ()], [(8,), (4, 1), (3, 1, 1)], [(), (5,), (5,)]]
 )

@@ -1,14 +1,17 @@
 """Activations of several tensors: the gated ones, PReLU, and clamps between tensors."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, empty_like
+from torch.compiler import is_dynamo_compiling
 
 from varlen import _core
 from varlen._dispatch import define_op
-from varlen.activation._unary import SETTINGS, Numbers, Tuning, activate, chain
+from varlen.activation._prelu import prelu_gradients
+from varlen.activation._unary import SETTINGS, Numbers, Tuning, activate, chain, value_if_direct
 
 
 def _empty_result(inputs: Sequence[Tensor], name: str, *_: Any) -> Tensor:
@@ -30,8 +33,11 @@ def _value(inputs: Sequence[Tensor], name: str, numbers: Numbers, tuning: Tuning
 def _empty_gradients(
     inputs: Sequence[Tensor], grad: Tensor, wanted: Sequence[bool], *_: Any
 ) -> list[Tensor]:
-    model = inputs[0] if inputs[0].shape == grad.shape else grad
-    return [empty_like(model) for _ in range(sum(wanted))]
+    first = inputs[0] if inputs[0].shape == grad.shape else grad
+    return [
+        empty_like(first) if tensor.shape == grad.shape else tensor.new_empty(tensor.shape)
+        for tensor in compress(inputs, wanted)
+    ]
 
 
 def _gradients(
@@ -42,14 +48,16 @@ def _gradients(
     numbers: Numbers,
     tuning: Tuning,
 ) -> list[Tensor]:
-    results = _empty_gradients(inputs, grad, wanted)
-    _core.activation_backward(name, numbers, tuning, _spread(results, wanted), (*inputs, grad))
-    return results
-
-
-def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
-    remaining = iter(results)
-    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+    if name == "prelu" and wanted[1] and (summed := prelu_gradients(inputs[0], inputs[1], grad)):
+        return summed
+    first = inputs[0] if inputs[0].shape == grad.shape else grad
+    full = [empty_like(first) if is_wanted else None for is_wanted in wanted]
+    _core.activation_backward(name, numbers, tuning, full, (*inputs, grad))
+    return [
+        each if each.shape == tensor.shape else each.sum_to_size(tensor.shape).contiguous()
+        for each, tensor in zip(full, inputs, strict=True)
+        if each is not None
+    ]
 
 
 def _save(ctx: Any, args: tuple[Any, ...], _: Tensor) -> None:
@@ -66,7 +74,7 @@ def _differentiable_gradients(
     if name == "prelu":
         return [torch.where(x > 0, grad, grad * other), torch.where(x > 0, 0, grad * x)]
     if name.startswith("clamp"):
-        constants = [tensor.detach() for tensor in inputs]
+        constants = [tensor.detach().expand_as(grad) for tensor in inputs]
         shares = _chain_all(
             constants, torch.ones_like(grad), [True] * len(inputs), name, numbers, tuning
         )
@@ -77,19 +85,14 @@ def _differentiable_gradients(
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     inputs = ctx.saved_tensors
-    full: Sequence[Tensor | None]
     if torch.is_grad_enabled():
-        full = _differentiable_gradients(inputs, grad, *ctx.settings)
-    else:
-        full = _spread(_chain_all(list(inputs), grad, ctx.wanted, *ctx.settings), ctx.wanted)
-    summed = [
-        each if each is None or each.shape == tensor.shape else each.sum_to_size(tensor.shape)
-        for each, tensor in zip(full, inputs, strict=True)
-    ]
-    return summed, None, None, None
+        full = zip(_differentiable_gradients(inputs, grad, *ctx.settings), inputs, strict=True)
+        return [each.sum_to_size(tensor.shape) for each, tensor in full], None, None, None
+    found = iter(_chain_all(list(inputs), grad, ctx.wanted, *ctx.settings))
+    return [next(found) if is_wanted else None for is_wanted in ctx.wanted], None, None, None
 
 
-combine = define_op(
+_routed = define_op(
     "combined_activation",
     f"(Tensor[] inputs, {SETTINGS}) -> Tensor",
     _value,
@@ -97,6 +100,12 @@ combine = define_op(
     save=_save,
     backward=_backward,
 )
+
+
+def combine(inputs: list[Tensor], name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
+    result = None if is_dynamo_compiling() else value_if_direct(inputs, name, numbers, tuning)
+    return _routed(inputs, name, numbers, tuning) if result is None else result
+
 
 _chain_all = define_op(
     "combined_activation_backward",

@@ -39,21 +39,26 @@ def hardtanh(min_val: float, max_val: float) -> Formula:
     return "clamp", (min_val, max_val, 0.0)
 
 
-def _require_a_bound(low: object, high: object) -> None:
-    if low is None and high is None:
-        raise ValueError("clamp: at least one of min and max must be given")
+_NO_BOUND = "clamp: at least one of min and max must be given"
+
+# With bounds that are tensors.
+CLAMP, CLAMP_MIN, CLAMP_MAX = (
+    (name, (_BOUND_SHARE,)) for name in ("clamp", "clamp_min", "clamp_max")
+)
 
 
 def clamp(low: float | None, high: float | None) -> Formula:
-    _require_a_bound(low, high)
-    bounds = (-math.inf if low is None else low, math.inf if high is None else high)
-    return "clamp", (*bounds, _SLOPE_AT_BOUND)
+    if low is None and high is None:
+        raise ValueError(_NO_BOUND)
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    return "clamp", (low, high, _SLOPE_AT_BOUND)
 
 
 def clamp_between(low: object, high: object) -> Formula:
     """For bounds that are tensors. It matters only which of them are None."""
-    _require_a_bound(low, high)
-    return "clamp_min" if high is None else "clamp_max" if low is None else "clamp", (_BOUND_SHARE,)
+    if low is None and high is None:
+        raise ValueError(_NO_BOUND)
+    return CLAMP_MIN if high is None else CLAMP_MAX if low is None else CLAMP
 
 
 _LARGEST = {

@@ -1,11 +1,14 @@
 """The public functions. Unless one says otherwise, the result has the input's shape and dtype."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from varlen.activation import _formulas
 from varlen.activation._combined import combine, combine_halves
-from varlen.activation._unary import activate, activate_in_place, activate_into
+from varlen.activation._unary import activate, activate_in_place, activate_into, value_if_direct
 
 _any_autocast = torch._C._is_any_autocast_enabled
 
@@ -50,7 +53,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
 
     Any shape. As in torch, CUDA's autocast makes the result float32.
     """
-    if _any_autocast() and input.is_cuda and _autocasts(input):
+    if input.is_cuda and _any_autocast() and _autocasts(input):
         input = input.float()
     return activate(input, "softplus", (beta, threshold), ())
 
@@ -113,25 +116,29 @@ def clamp(
 
     Tensor bounds broadcast with x and get gradients. Where min > max the result is max.
     """
-    if isinstance(min, _NOT_TENSORS) and isinstance(max, _NOT_TENSORS):
-        name, numbers = _formulas.clamp(min, max)
-        if out is None:
-            return activate(input, name, numbers, ())
-        return activate_into(out, (input,), name, numbers)
-    name, numbers = _formulas.clamp_between(min, max)
-    inputs = _promoted(input, [bound for bound in (min, max) if bound is not None])
+    # `isinstance` is slow to say that a number is no tensor.
+    if (type(min) not in _NUMBERS and isinstance(min, Tensor)) or (
+        type(max) not in _NUMBERS and isinstance(max, Tensor)
+    ):
+        inputs = (input, min) if max is None else (input, max) if min is None else (input, min, max)
+        return _clamp_between(inputs, _formulas.clamp_between(min, max), out)
+    name, numbers = _formulas.clamp(min, max)  # type: ignore[arg-type]
     if out is None:
-        return combine(inputs, name, numbers, ())
-    return activate_into(out, inputs, name, numbers)
+        return activate(input, name, numbers, ())
+    return activate_into(out, (input,), name, numbers)
 
 
 def clamp_min(input: Tensor, min: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """`clamp(input, min=min)`, such as `clamp_min(x, 1e-6)`."""
+    if isinstance(min, Tensor):
+        return _clamp_between((input, min), _formulas.CLAMP_MIN, out)
     return clamp(input, min, None, out=out)
 
 
 def clamp_max(input: Tensor, max: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """`clamp(input, max=max)`, such as `clamp_max(x, 30)`."""
+    if isinstance(max, Tensor):
+        return _clamp_between((input, max), _formulas.CLAMP_MAX, out)
     return clamp(input, None, max, out=out)
 
 
@@ -179,7 +186,18 @@ def gelu_and_mul(x: Tensor, approximate: str = "none") -> Tensor:
     return combine_halves(x, *_formulas.gelu(approximate), ())
 
 
-_NOT_TENSORS = (float, int, type(None))
+_NUMBERS = frozenset((float, int, type(None)))
+
+
+def _clamp_between(
+    given: tuple[Any, ...], formula: _formulas.Formula, out: Tensor | None
+) -> Tensor:
+    """`given` is x and its bounds, of which one may be a number."""
+    name, numbers = formula
+    if out is not None:
+        return activate_into(out, _promoted(*given), name, numbers)
+    result = None if is_dynamo_compiling() else value_if_direct(given, name, numbers, ())
+    return combine(_promoted(*given), name, numbers, ()) if result is None else result
 
 
 def _autocasts(x: Tensor) -> bool:
@@ -194,7 +212,7 @@ def _require_alike(name: str, gate: Tensor, up: Tensor) -> None:
         )
 
 
-def _promoted(x: Tensor, bounds: list[Tensor | float]) -> list[Tensor]:
+def _promoted(x: Tensor, *bounds: Tensor | float) -> list[Tensor]:
     """In one dtype, by torch's rule: a number or a 0-d tensor takes that of a larger tensor."""
     tensors = [x, *(b if isinstance(b, Tensor) else x.new_full((), b) for b in bounds)]
     if all(tensor.dtype == x.dtype and tensor.device == x.device for tensor in tensors):

@@ -18,7 +18,9 @@ Numbers = Sequence[float]
 Tuning = Sequence[int]
 SETTINGS = "str name, float[] numbers, int[] tuning"
 
-_value_if_direct: Callable[..., Tensor | None] = _core.activation_value_if_direct
+# Each takes (inputs, name, numbers, tuning), and gives None where the full route is needed.
+value_if_direct: Callable[..., Tensor | None] = _core.activation_value_if_direct
+_gradient_if_direct: Callable[..., Tensor | None] = _core.activation_gradient_if_direct
 _increment_version = torch._C._increment_version
 
 
@@ -35,7 +37,9 @@ def _save(ctx: Any, args: tuple[Any, ...], result: Tensor) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return chain(*ctx.saved_tensors, grad, *ctx.settings), None, None, None
+    inputs = (*ctx.saved_tensors, grad)
+    result = None if is_dynamo_compiling() else _gradient_if_direct(inputs, *ctx.settings)
+    return chain(*inputs, *ctx.settings) if result is None else result, None, None, None
 
 
 def _save_both(ctx: Any, args: tuple[Any, ...], _: Tensor) -> None:
@@ -65,7 +69,7 @@ _routed = define_op(
 
 
 def activate(x: Tensor, name: str, numbers: Numbers, tuning: Tuning) -> Tensor:
-    result = None if is_dynamo_compiling() else _value_if_direct(x, name, numbers, tuning)
+    result = None if is_dynamo_compiling() else value_if_direct((x,), name, numbers, tuning)
     return _routed(x, name, numbers, tuning) if result is None else result
 
 
