@@ -4,7 +4,7 @@
 //   add(x, y)      takes in some rows
 //   merge(later)   takes in another accumulator's rows
 //   result(n)      for a reduction over n rows
-//   seal, map      for a row for each token: seal() once all is added, then map() rows in place
+//   seal, map      for a row for each token: seal() once all is added, then map() on each row
 //
 // A running sum (kRunning) maps its rows in order, starting from the rows before them.
 // kCoarse says that the data has 16 bits, so that a rougher exp does no harm.
@@ -163,10 +163,9 @@ struct RunningSum : Sum<V> {
   static constexpr bool kRunning = true;
 
   VARLEN_INLINE void seal(FoldKind /*kind*/) {}
-  template <bool kCoarse, int kCount>
-  VARLEN_INLINE void map(V (&x)[kCount], const V* /*y*/, FoldKind /*kind*/) {
-    VARLEN_UNROLL_ROWS
-    for (V& row : x) row = this->value += row;
+  template <bool kCoarse>
+  VARLEN_INLINE V map(V x, V /*y*/, FoldKind /*kind*/) {
+    return this->value += x;
   }
 };
 
@@ -205,13 +204,9 @@ struct Exponentials : Defaults {
   VARLEN_INLINE void seal(FoldKind kind) {
     sum = kind == FoldKind::softmax ? Scalar<V>{1} / sum : varlen::log(sum);
   }
-  template <bool kCoarse, int kCount>
-  VARLEN_INLINE void map(V (&x)[kCount], const V* /*y*/, FoldKind kind) const {
-    VARLEN_UNROLL_ROWS
-    for (V& row : x) row -= peak;
-    if (kind == FoldKind::softmax) decay_all<kCoarse, kCount>(x);
-    VARLEN_UNROLL_ROWS
-    for (V& row : x) row = kind == FoldKind::softmax ? row * sum : row - sum;
+  template <bool kCoarse>
+  VARLEN_INLINE V map(V x, V /*y*/, FoldKind kind) const {
+    return kind == FoldKind::softmax ? decay<kCoarse>(x - peak) * sum : x - peak - sum;
   }
 };
 
@@ -230,14 +225,10 @@ struct SoftmaxGradient : Sum<V> {
     this->value += join_all<kCount>(terms, Plus{});
   }
   VARLEN_INLINE void seal(FoldKind /*kind*/) {}
-  template <bool kCoarse, int kCount>
-  VARLEN_INLINE void map(V (&x)[kCount], const V* y, FoldKind kind) const {
+  template <bool kCoarse>
+  VARLEN_INLINE V map(V x, V y, FoldKind kind) const {
     const V total = this->value;
-    if (kind != FoldKind::softmax_grad) decay_all<kCoarse, kCount>(x);
-    VARLEN_UNROLL_ROWS
-    for (int k = 0; k < kCount; ++k) {
-      x[k] = kind == FoldKind::softmax_grad ? x[k] * (y[k] - total) : y[k] - x[k] * total;
-    }
+    return kind == FoldKind::softmax_grad ? x * (y - total) : y - decay<kCoarse>(x) * total;
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include "base/parallel.h"
 #include "ragged/fold_chunk.h"
+#include "ragged/streaming.h"
 
 namespace varlen::ragged {
 namespace {
@@ -91,7 +92,8 @@ class Folder {
             .columns = std::min(fold_.columns - band * kChunkColumns, kChunkColumns),
             .sequence_rows = length(i),
             .x_end = fold_.x + (fold_.rows - 1) * fold_.x_stride + row_bytes,
-            .y_end = fold_.y + (fold_.rows - 1) * fold_.y_stride + row_bytes};
+            .y_end = fold_.y + (fold_.rows - 1) * fold_.y_stride + row_bytes,
+            .streams = is_worth_streaming(fold_.out, fold_.rows, row_bytes)};
   }
 
   // Calls body(band, sequence, the chunk's number, the thread's own accumulators).
@@ -109,6 +111,7 @@ class Folder {
           for (; number * chunk_rows_ < limit; ++number) body(band, i, number, &own);
         }
       }
+      finish_streaming();
     });
   }
 

@@ -1,26 +1,28 @@
-// A *team* of threads folds one chunk for a tile of columns: `width` threads across the columns,
-// and `depth` lanes down the rows. Where no sequence is longer than a chunk, that is all there is,
-// and a softmax finds its rows still in the cache when it reads them again. Otherwise a second
-// launch merges the chunks of the long sequences, and a third writes their results.
+// A team of threads folds one chunk for a tile of columns. Where no sequence is longer than a
+// chunk, that is all there is, and memory is read once. Otherwise a second launch merges the chunks
+// of the long sequences, and a third writes their results.
 #include <algorithm>
 #include <bit>
 
 #include "base/cuda.cuh"
-#include "base/lanes_memory.h"
 #include "ragged/accumulators.h"
+#include "ragged/fold_team.cuh"
+#include "ragged/fold_walk.cuh"
 #include "ragged/search.h"
 
 namespace varlen::ragged {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kBatch = 4;  // the rows that a thread has in flight
-constexpr int kPackBytes = 16;
+int knob(const char* name, int fallback) {  // TUNING
+  const char* value = getenv(name);
+  return value ? atoi(value) : fallback;
+}
+
+constexpr int kThreads = kFoldThreads;
 
 struct Geometry {
   int pack;  // columns a thread
-  int width_log2;
-  int depth_log2;
+  Team team;
   int chunk_rows;
   int64_t tiles;
   int64_t windows;  // stretches of chunk_rows rows
@@ -39,12 +41,14 @@ Geometry geometry_of(const Fold& fold) {
   const int64_t packs = fold.columns / shape.pack;
   const int block = log2_ceil(kThreads);
   const int row = log2_ceil(packs);
-  const int line = std::min(log2_ceil(128 / (shape.pack * fold.itemsize)), 5);
-  const int wanted = log2_ceil(fold.rows / fold.sequences / 8);
-  shape.depth_log2 = std::min(wanted, block - std::min(row, line));
-  shape.width_log2 = std::min(row, block - shape.depth_log2);
-  shape.chunk_rows = std::max(128, 64 << shape.depth_log2);
-  shape.tiles = ceil_div<int64_t>(packs, 1 << shape.width_log2);
+  const int line = std::min(
+      log2_ceil(knob("LINE", is_reduction(fold.kind) ? 128 : 64) / (shape.pack * fold.itemsize)),
+      5);
+  const int wanted = log2_ceil(fold.rows / fold.sequences / knob("EACH", 8));
+  shape.team.depth_log2 = std::min(wanted, block - std::min(row, line));
+  shape.team.width_log2 = std::min(row, block - shape.team.depth_log2);
+  shape.chunk_rows = std::max(128, knob("CHUNK", 64) << shape.team.depth_log2);
+  shape.tiles = ceil_div<int64_t>(packs, 1 << shape.team.width_log2);
   shape.windows = ceil_div<int64_t>(fold.rows, shape.chunk_rows);
   return shape;
 }
@@ -73,164 +77,18 @@ __device__ Task slot_task(const Fold& fold, int64_t slot, int64_t chunk_rows) {
   return found ? task : Task{};
 }
 
-struct Team {
-  int width;
-  int depth;
-  int lane;
-
-  // Lane 0 ends with the team's total.
-  template <class A, int kPack>
-  __device__ void reduce(A (&sums)[kPack], A (&shared)[kPack][kThreads]) const {
-    for (int half = depth / 2; half > 0; half /= 2) {
-      if (lane >= half && lane < 2 * half) {
-        for (int c = 0; c < kPack; ++c) shared[c][threadIdx.x] = sums[c];
-      }
-      __syncthreads();
-      if (lane < half) {
-#pragma unroll
-        for (int c = 0; c < kPack; ++c) sums[c].merge(shared[c][threadIdx.x + half * width]);
-      }
-    }
-  }
-
-  // Each lane ends with the total of the lanes before it, and `shared` with that and its own.
-  template <class A, int kPack>
-  __device__ void scan(A (&sums)[kPack], A (&shared)[kPack][kThreads]) const {
-    for (int reach = 1;; reach *= 2) {
-      for (int c = 0; c < kPack; ++c) shared[c][threadIdx.x] = sums[c];
-      __syncthreads();
-      if (reach >= depth) break;
-      if (lane >= reach) {
-        for (int c = 0; c < kPack; ++c) sums[c].merge(shared[c][threadIdx.x - reach * width]);
-      }
-      __syncthreads();
-    }
-    for (int c = 0; c < kPack; ++c) {
-      sums[c].reset();
-      if (lane > 0) sums[c] = shared[c][threadIdx.x - width];
-    }
-  }
-
-  __device__ int thread_of(int other_lane) const {
-    return threadIdx.x + (other_lane - lane) * width;
-  }
-};
-
-template <class T, int kPack>
-struct alignas(sizeof(T) * kPack) Pack {
-  T values[kPack];
-
-  template <bool kLastUse>
-  __device__ static Pack read(const char* from) {
-    if constexpr (kPack > 1) {
-      const auto* words = reinterpret_cast<const uint4*>(from);
-      return reinterpret<Pack>(kLastUse ? __ldcs(words) : __ldg(words));
-    } else {
-      return *reinterpret_cast<const Pack*>(from);
-    }
-  }
-
-  __device__ Compute<T> operator[](int c) const {
-    if constexpr (kPack == 8) {
-      const float2 pair = widen_pair<T>(reinterpret<Pack<uint32_t, 4>>(*this).values[c / 2]);
-      return c % 2 == 0 ? pair.x : pair.y;
-    } else {
-      return widen(values[c]);
-    }
-  }
-
-  __device__ static void write(char* to, const Compute<T> (&x)[kPack]) {
-    if constexpr (kPack == 8) {
-      __stcs(reinterpret_cast<uint4*>(to),
-             uint4{narrow_pair<T>(x[0], x[1]), narrow_pair<T>(x[2], x[3]),
-                   narrow_pair<T>(x[4], x[5]), narrow_pair<T>(x[6], x[7])});
-    } else if constexpr (kPack == 4) {
-      __stcs(reinterpret_cast<float4*>(to), float4{x[0], x[1], x[2], x[3]});
-    } else {
-      *reinterpret_cast<T*>(to) = narrow<T>(x[0]);
-    }
-  }
-};
-
-// One thread's rows.
-template <class A, class T, int kPack>
-struct Walk {
-  using P = Pack<T, kPack>;
-  static constexpr bool kCoarse = sizeof(T) == 2;
-
-  const char* x;
-  const char* y;
-  char* out;
-  int64_t x_step;
-  int64_t y_step;
-  int64_t out_step;
-  int rows;
-
-  template <bool kLastUse>
-  __device__ void read(int row, P (&xs)[kBatch], P (&ys)[kBatch]) const {
-    P neutral;
-    for (T& value : neutral.values) value = narrow<T>(A::kNeutral);
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      xs[k] = ys[k] = neutral;
-      if (row + k < rows) {
-        xs[k] = P::template read<kLastUse>(x + (row + k) * x_step);
-        if (A::kTakesTwo) ys[k] = P::template read<kLastUse>(y + (row + k) * y_step);
-      }
-    }
-  }
-
-  __device__ void add(A (&sums)[kPack], FoldKind kind) const {
-#pragma unroll 1
-    for (int row = 0; row < rows; row += kBatch) {
-      P xs[kBatch], ys[kBatch];
-      read<false>(row, xs, ys);
-#pragma unroll
-      for (int c = 0; c < kPack; ++c) {
-        Compute<T> x_column[kBatch], y_column[kBatch];
-        for (int k = 0; k < kBatch; ++k) x_column[k] = xs[k][c], y_column[k] = ys[k][c];
-        sums[c].template add<kCoarse>(x_column, y_column, kind);
-      }
-    }
-  }
-
-  // Last rows first where the order is free, since those are the likeliest to be in the cache.
-  __device__ void map(A (&sums)[kPack], FoldKind kind) const {
-    const int batches = ceil_div(rows, kBatch);
-#pragma unroll 1
-    for (int batch = 0; batch < batches; ++batch) {
-      const int row = (A::kRunning ? batch : batches - 1 - batch) * kBatch;
-      P xs[kBatch], ys[kBatch];
-      read<true>(row, xs, ys);
-#pragma unroll
-      for (int k = 0; k < kBatch; ++k) {
-        Compute<T> mapped[kPack];
-#pragma unroll
-        for (int c = 0; c < kPack; ++c) {
-          Compute<T> x_value[1] = {xs[k][c]}, y_value[1] = {ys[k][c]};
-          sums[c].template map<kCoarse>(x_value, y_value, kind);
-          mapped[c] = x_value[0];
-        }
-        if (row + k < rows) P::write(out + (row + k) * out_step, mapped);
-      }
-    }
-  }
-};
-
 // The first launch has a task for each sequence's first chunk, then, if there are `slots`, one for
 // each window's later chunk. The last launch, `merged`, has one for each slot.
 template <class A, class T, int kPack>
 __global__ void __launch_bounds__(kThreads)
-    fold_chunks(const Fold fold, const Geometry shape, A* slots, int64_t tasks, bool merged) {
+    fold_chunks(const Fold fold, const Geometry shape, A* slots, int64_t tasks, bool merged,
+                int stashed) {
   __shared__ A shared[kPack][kThreads];
-  const Team team{
-      1 << shape.width_log2, 1 << shape.depth_log2,
-      static_cast<int>(threadIdx.x >> shape.width_log2) & ((1 << shape.depth_log2) - 1)};
+  const Team team = shape.team;
   const int64_t number =
-      (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> (shape.width_log2 + shape.depth_log2);
+      (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> (team.width_log2 + team.depth_log2);
   const int64_t index = number / shape.tiles;
-  const int64_t column =
-      ((number - index * shape.tiles) * team.width + (threadIdx.x & (team.width - 1))) * kPack;
+  const int64_t column = ((number - index * shape.tiles) * team.width() + team.across()) * kPack;
   Task task;
   if (index < tasks && column < fold.columns) {
     const int64_t slot = merged ? index : 2 * (index - fold.sequences);
@@ -245,11 +103,11 @@ __global__ void __launch_bounds__(kThreads)
 
   // Lanes take rows in turn, except that each needs a stretch of its own for a running sum.
   const int rows = min(task.length - task.chunk * shape.chunk_rows, int64_t{shape.chunk_rows});
-  const int share = (rows + team.depth - 1) >> shape.depth_log2;
-  const int64_t token = task.chunk * shape.chunk_rows + team.lane * (A::kRunning ? share : 1);
+  const int share = (rows + team.depth() - 1) >> team.depth_log2;
+  const int64_t token = task.chunk * shape.chunk_rows + team.lane() * (A::kRunning ? share : 1);
   const bool backwards = A::kRunning && fold.kind == FoldKind::reverse_cumsum;
   const int64_t row = task.start + (backwards ? task.length - 1 - token : token);
-  const int step = !A::kRunning ? team.depth : backwards ? -1 : 1;
+  const int step = !A::kRunning ? team.depth() : backwards ? -1 : 1;
   const int64_t row_bytes = fold.columns * sizeof(T);
   const int64_t at = column * sizeof(T);
   const Walk<A, T, kPack> walk{fold.x + row * fold.x_stride + at,
@@ -259,8 +117,9 @@ __global__ void __launch_bounds__(kThreads)
                                step * fold.y_stride,
                                step * row_bytes,
                                A::kRunning
-                                   ? std::clamp(rows - team.lane * share, 0, share)
-                                   : (rows + team.depth - 1 - team.lane) >> shape.depth_log2};
+                                   ? std::clamp(rows - team.lane() * share, 0, share)
+                                   : (rows + team.depth() - 1 - team.lane()) >> team.depth_log2,
+                               stashed};
 
   A sums[kPack];
   for (A& sum : sums) sum.reset();
@@ -275,17 +134,17 @@ __global__ void __launch_bounds__(kThreads)
   if (is_long && merged) {
     const A* before = slot(A::kRunning ? task.chunk : 0);
     for (int c = 0; c < kPack; ++c) sums[c].merge(before[c]);
-  } else if (is_long && team.lane == 0) {
+  } else if (is_long && team.lane() == 0) {
     A* part = slot(task.chunk);
     for (int c = 0; c < kPack; ++c) {
-      part[c] = A::kRunning ? shared[c][team.thread_of(team.depth - 1)] : sums[c];
+      part[c] = A::kRunning ? shared[c][team.thread_of(team.depth() - 1)] : sums[c];
     }
   }
   const bool writes = active && is_long == merged;
 
   if constexpr (A::kReduces) {
     if (reduces) {
-      if (!writes || team.lane != 0 || task.chunk != 0) return;
+      if (!writes || team.lane() != 0 || task.chunk != 0) return;
       Compute<T> results[kPack];
 #pragma unroll
       for (int c = 0; c < kPack; ++c) results[c] = sums[c].result(task.length, fold.kind);
@@ -293,15 +152,10 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   if constexpr (A::kMaps) {
-    if constexpr (!A::kRunning) {
-      if (team.lane == 0) {
+    if (!writes) return;
 #pragma unroll
-        for (int c = 0; c < kPack; ++c) sums[c].seal(fold.kind), shared[c][threadIdx.x] = sums[c];
-      }
-      __syncthreads();
-      for (int c = 0; c < kPack; ++c) sums[c] = shared[c][team.thread_of(0)];
-    }
-    if (writes) walk.map(sums, fold.kind);
+    for (A& sum : sums) sum.seal(fold.kind);
+    walk.map(sums, fold.kind);
   }
 }
 
@@ -309,7 +163,7 @@ __global__ void __launch_bounds__(kThreads)
 // Few windows hold the start of a long sequence, so a block first searches many at once.
 template <class A>
 __global__ void __launch_bounds__(kThreads)
-    merge_chunks(const Fold fold, const Geometry shape, A* slots, int width, int searchers) {
+    merge_chunks(const Fold fold, const Geometry shape, A* slots, Team team, int searchers) {
   __shared__ A shared[1][kThreads];
   __shared__ int64_t starts[kThreads];
   __shared__ int64_t lengths[kThreads];
@@ -321,14 +175,13 @@ __global__ void __launch_bounds__(kThreads)
   lengths[threadIdx.x] = found.length;
   __syncthreads();
 
-  const Team team{width, kThreads / width, static_cast<int>(threadIdx.x) / width};
-  const int64_t column = int64_t{blockIdx.x} / searchers * width + threadIdx.x % width;
+  const int64_t column = int64_t{blockIdx.x} / searchers * team.width() + team.across();
   for (int k = 0; searcher + int64_t{k} * searchers < shape.windows; ++k) {
     if (lengths[k] == 0) continue;
     const int64_t chunks =
         column < fold.columns ? ceil_div<int64_t>(lengths[k], shape.chunk_rows) : 0;
-    const int64_t share = ceil_div<int64_t>(chunks, team.depth);
-    const int64_t end = min((team.lane + 1) * share, chunks);
+    const int64_t share = ceil_div<int64_t>(chunks, team.depth());
+    const int64_t end = min((team.lane() + 1) * share, chunks);
     A* const later = slots + (slot_of(starts[k], 0, shape.chunk_rows) - 1) * fold.columns + column;
     const auto slot = [&](int64_t chunk) -> A& {
       return later[(2 * chunk + (chunk == 0)) * fold.columns];
@@ -336,17 +189,17 @@ __global__ void __launch_bounds__(kThreads)
     A sum[1];
     sum[0].reset();
 #pragma unroll 4
-    for (int64_t chunk = team.lane * share; chunk < end; ++chunk) sum[0].merge(slot(chunk));
+    for (int64_t chunk = team.lane() * share; chunk < end; ++chunk) sum[0].merge(slot(chunk));
     if constexpr (A::kRunning) {
       team.scan(sum, shared);
-      for (int64_t chunk = team.lane * share; chunk < end; ++chunk) {
+      for (int64_t chunk = team.lane() * share; chunk < end; ++chunk) {
         const A part = slot(chunk);
         slot(chunk) = sum[0];
         sum[0].merge(part);
       }
     } else {
       team.reduce(sum, shared);
-      if (team.lane == 0 && chunks > 0) slot(0) = sum[0];
+      if (team.lane() == 0 && chunks > 0) slot(0) = sum[0];
     }
     __syncthreads();
   }
@@ -362,20 +215,27 @@ struct Launcher {
     auto* slots = static_cast<A*>(scratch);
     constexpr int kPack = sizeof(T) <= 4 ? kPackBytes / sizeof(T) : 1;
     const auto launch = [&](int64_t tasks, bool merged) {
-      const int64_t threads = tasks * shape.tiles << (shape.width_log2 + shape.depth_log2);
+      const int64_t threads = tasks * shape.tiles
+                              << (shape.team.width_log2 + shape.team.depth_log2);
       auto* kernel = shape.pack > 1 ? fold_chunks<A, T, kPack> : fold_chunks<A, T, 1>;
-      scope.launch(kernel, static_cast<unsigned>(ceil_div<int64_t>(threads, kThreads)), kThreads, 0,
-                   fold, shape, slots, tasks, merged);
+      const bool rereads = shape.pack > 1 && !is_reduction(fold.kind) && (A::kRunning || !merged);
+      const int stashed = rereads ? knob("STASH", 8) / (A::kTakesTwo ? 2 : 1) / 4 * 4 : 0;
+      const int bytes = stashed * (A::kTakesTwo ? 2 : 1) * kThreads * kPackBytes;
+      if (bytes > 32768)
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);  // TUNING
+      scope.launch(kernel, static_cast<unsigned>(ceil_div<int64_t>(threads, kThreads)), kThreads,
+                   bytes, fold, shape, slots, tasks, merged, stashed);
     };
     launch(fold.sequences + (slots == nullptr ? 0 : shape.windows), false);
     if (slots == nullptr) return;
 
-    const int width = 1 << std::min(log2_ceil(fold.columns), 3);
-    const int64_t tiles = ceil_div<int64_t>(fold.columns, width);
+    const int width_log2 = std::min(log2_ceil(fold.columns), 3);
+    const Team team{width_log2, log2_ceil(kThreads) - width_log2};
+    const int64_t tiles = ceil_div<int64_t>(fold.columns, 1 << width_log2);
     const int64_t searchers =
         std::clamp(1024 / tiles, ceil_div<int64_t>(shape.windows, kThreads), shape.windows);
     scope.launch(merge_chunks<A>, static_cast<unsigned>(searchers * tiles), kThreads, 0, fold,
-                 shape, slots, width, static_cast<int>(searchers));
+                 shape, slots, team, static_cast<int>(searchers));
     launch(2 * shape.windows, true);
   }
 };

@@ -27,6 +27,7 @@ struct Chunk {
   int64_t sequence_rows;
   const char* x_end;  // memory up to here may be read, though it is not the chunk's
   const char* y_end;
+  bool streams;  // see streaming.h
 };
 
 // Each takes the accumulators of the chunk's columns, aligned to 64 bytes.

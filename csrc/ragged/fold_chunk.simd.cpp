@@ -6,6 +6,7 @@
 #include "base/lanes_memory.h"
 #include "ragged/accumulators.h"
 #include "ragged/copy_short.h"
+#include "ragged/streaming.h"
 
 namespace varlen::ragged {
 namespace {
@@ -78,22 +79,20 @@ struct Kernels {
     }
   }
 
-  // Adds or maps kCount rows from `row` on, a vector of columns at a time.
-  template <bool kMapping, int kCount>
-  VARLEN_INLINE static void sweep(const Chunk& chunk, int64_t row, A* __restrict sums) {
+  // Adds kCount rows from `row` on, a vector of columns at a time.
+  template <int kCount>
+  VARLEN_INLINE static void add_rows(const Chunk& chunk, int64_t row, A* __restrict sums) {
     const int64_t last = (chunk.columns - kLength) * sizeof(T);
     const char* x_row = chunk.x + row * chunk.x_stride;
     const char* y_row = chunk.y + row * chunk.y_stride;
-    // Streams as short as a row end before the hardware's prefetcher has found them. So the next
-    // rows are asked for in the order of their addresses, at the pace at which these are used.
-    const char* ahead = x_row + kCount * chunk.x_stride;
     const bool dense = chunk.x_stride == chunk.columns * static_cast<int64_t>(sizeof(T));
     for (int64_t v = 0; v < vectors(chunk); ++v) {
       const int64_t at = std::min(v * kBytes, last);
-      if (dense && (!kMapping || A::kRunning)) {
-        for (int64_t line = 0; line < kCount * kBytes; line += 64) {
-          __builtin_prefetch(ahead + at * kCount + line);
-        }
+      // Streams as short as a row end before the hardware's prefetcher has found them. So the next
+      // rows are asked for in the order of their addresses, at the pace at which these are used.
+      for (int64_t line = 0; dense && line < kCount * kBytes; line += 64) {
+        __builtin_prefetch(x_row + (chunk.x_stride + at) * kCount + line);
+        if (A::kTakesTwo) __builtin_prefetch(y_row + (chunk.y_stride + at) * kCount + line);
       }
       V x[kCount];
       V y[kCount];
@@ -102,23 +101,37 @@ struct Kernels {
         x[k] = get(x_row + at + k * chunk.x_stride);
         y[k] = A::kTakesTwo ? get(y_row + at + k * chunk.y_stride) : x[k];
       }
-      if constexpr (kMapping) {
-        sums[v].template map<false>(x, y, chunk.kind);
-        VARLEN_UNROLL_ROWS
-        for (int k = 0; k < kCount; ++k) put(chunk.out + (row + k) * chunk.out_stride + at, x[k]);
-      } else {
-        sums[v].template add<false>(x, y, chunk.kind);
-      }
+      sums[v].template add<false>(x, y, chunk.kind);
     }
   }
 
-  template <bool kMapping>
-  [[gnu::noinline]] static void sweep_wide(const Chunk& given, A* __restrict sums) {
-    constexpr int kRows = kMapping ? kBatch / 2 : kBatch;
+  [[gnu::noinline]] static void add_wide(const Chunk& given, A* __restrict sums) {
     const Chunk chunk = given;
     int64_t row = 0;
-    for (; row + kRows <= chunk.rows; row += kRows) sweep<kMapping, kRows>(chunk, row, sums);
-    for (; row < chunk.rows; ++row) sweep<kMapping, 1>(chunk, row, sums);
+    for (; row + kBatch <= chunk.rows; row += kBatch) add_rows<kBatch>(chunk, row, sums);
+    for (; row < chunk.rows; ++row) add_rows<1>(chunk, row, sums);
+  }
+
+  [[gnu::noinline]] static void map_wide(const Chunk& given, A* __restrict sums) {
+    const Chunk chunk = given;
+    const int64_t last = (chunk.columns - kLength) * sizeof(T);
+    for (int64_t row = 0; row < chunk.rows; ++row) {
+      for (int64_t v = 0; v < vectors(chunk); ++v) {
+        const int64_t at = std::min(v * kBytes, last);
+        const char* from = chunk.x + row * chunk.x_stride + at;
+        if (A::kRunning) __builtin_prefetch(from + 2 * chunk.x_stride);
+        const V x = get(from);
+        const V y = A::kTakesTwo ? get(chunk.y + row * chunk.y_stride + at) : x;
+        alignas(T) char mapped[kBytes];
+        put(mapped, sums[v].template map<false>(x, y, chunk.kind));
+        char* to = chunk.out + row * chunk.out_stride + at;
+        if (chunk.streams) {
+          stream<kBytes>(to, mapped);
+        } else {
+          std::memcpy(to, mapped, kBytes);
+        }
+      }
+    }
   }
 
   // Merges the lanes that are a multiple of `columns` apart, and leaves the result in each.
@@ -160,10 +173,10 @@ struct Kernels {
 
   static void add(const Chunk& chunk, void* accumulators) {
     A* sums = static_cast<A*>(accumulators);
-    if (chunk.columns >= kLength) return sweep_wide<false>(chunk, sums);
+    if (chunk.columns >= kLength) return add_wide(chunk, sums);
     if constexpr (kLength > 1) {
       const bool flat = is_flat(chunk);
-      if (flat && whole_vectors(chunk) > 0) sweep_wide<false>(flat_body(chunk), sums);
+      if (flat && whole_vectors(chunk) > 0) add_wide(flat_body(chunk), sums);
       const Chunk rest = flat ? flat_tail(chunk) : chunk;
       A running = *sums;
       for (int64_t row = 0; row < rest.rows; ++row) {
@@ -185,7 +198,7 @@ struct Kernels {
     }
     if constexpr (A::kMaps) {
       for (int64_t v = 0; v < vectors(chunk); ++v) sums[v].seal(chunk.kind);
-      if (chunk.columns >= kLength) return sweep_wide<true>(chunk, sums);
+      if (chunk.columns >= kLength) return map_wide(chunk, sums);
       if constexpr (kLength > 1) map_narrow(chunk, *sums);
     }
   }
@@ -204,16 +217,15 @@ struct Kernels {
   VARLEN_INLINE static void map_narrow(Chunk chunk, A sums) {
     if (is_flat(chunk)) {
       A copy = sums;
-      if (whole_vectors(chunk) > 0) sweep_wide<true>(flat_body(chunk), &copy);
+      if (whole_vectors(chunk) > 0) map_wide(flat_body(chunk), &copy);
       chunk = flat_tail(chunk);
     }
     for (int64_t row = 0; row < chunk.rows; ++row) {
-      V x[1] = {get_some(chunk.x + row * chunk.x_stride, chunk.columns, chunk.x_end)};
-      const V y = A::kTakesTwo
-                      ? get_some(chunk.y + row * chunk.y_stride, chunk.columns, chunk.y_end)
-                      : x[0];
-      sums.template map<false>(x, &y, chunk.kind);
-      put_some(chunk.out + row * chunk.out_stride, x[0], chunk.columns);
+      const V x = get_some(chunk.x + row * chunk.x_stride, chunk.columns, chunk.x_end);
+      const V y =
+          A::kTakesTwo ? get_some(chunk.y + row * chunk.y_stride, chunk.columns, chunk.y_end) : x;
+      put_some(chunk.out + row * chunk.out_stride, sums.template map<false>(x, y, chunk.kind),
+               chunk.columns);
     }
   }
 };

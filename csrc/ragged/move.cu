@@ -24,9 +24,9 @@ struct Parameters {
 
 // A block writes one tile of consecutive words of the target. First its threads find the source
 // of each row in the tile, then they copy.
-template <class Word>
+template <class Word, int kEach>
 __global__ void __launch_bounds__(kThreads) move_tile(const __grid_constant__ Parameters in) {
-  constexpr int kTile = kThreads * kWordsEach<Word>;
+  constexpr int kTile = kThreads * kEach;
   __shared__ const Word* sources[kTile];
   __shared__ int64_t group_range[2];
 
@@ -61,9 +61,9 @@ __global__ void __launch_bounds__(kThreads) move_tile(const __grid_constant__ Pa
   }
   __syncthreads();
 
-  Word values[kWordsEach<Word>];
+  Word values[kEach];
 #pragma unroll
-  for (int k = 0; k < kWordsEach<Word>; ++k) {
+  for (int k = 0; k < kEach; ++k) {
     const int word = k * kThreads + threadIdx.x;
     values[k] = *reinterpret_cast<const Word*>(in.map.fill);
     if (word < words) {
@@ -74,20 +74,19 @@ __global__ void __launch_bounds__(kThreads) move_tile(const __grid_constant__ Pa
   }
   Word* target = reinterpret_cast<Word*>(map.target) + begin;
 #pragma unroll
-  for (int k = 0; k < kWordsEach<Word>; ++k) {
+  for (int k = 0; k < kEach; ++k) {
     const int word = k * kThreads + threadIdx.x;
     if (word < words) target[word] = values[k];
   }
 }
 
-template <class Word>
+template <class Word, int kEach = kWordsEach<Word>>
 void launch(Parameters& in, const Device& device) {
   in.row_words = in.map.row_bytes / sizeof(Word);
   in.words = in.map.rows * in.row_words;
   in.reciprocal = static_cast<uint32_t>((int64_t{1} << 32) / in.row_words + 1);
-  const auto tiles =
-      static_cast<unsigned>(ceil_div<int64_t>(in.words, kThreads * kWordsEach<Word>));
-  CudaScope(device).launch(move_tile<Word>, tiles, kThreads, 0, in);
+  const auto tiles = static_cast<unsigned>(ceil_div<int64_t>(in.words, kThreads * kEach));
+  CudaScope(device).launch(move_tile<Word, kEach>, tiles, kThreads, 0, in);
 }
 
 }  // namespace
@@ -98,6 +97,11 @@ void move_rows_cuda(const RowMap& map, Integers inline_table, const Device& devi
   std::copy(inline_table.begin(), inline_table.end(), in.table);
   // A word narrower than an element would cut the fill pattern, but tensors are aligned to theirs.
   const int64_t bits = map.address_bits | map.row_bytes | reinterpret_cast<int64_t>(map.target);
+  if (const char* w = getenv("WORDS"); w && bits % 16 == 0) {  // TUNING
+    if (*w == '1') return launch<uint4, 1>(in, device);
+    if (*w == '2') return launch<uint4, 2>(in, device);
+    if (*w == '8') return launch<uint4, 8>(in, device);
+  }
   if (bits % 16 == 0) return launch<uint4>(in, device);
   if (bits % 8 == 0) return launch<uint2>(in, device);
   if (bits % 4 == 0) return launch<uint32_t>(in, device);

@@ -6,6 +6,7 @@
 
 #include "base/parallel.h"
 #include "ragged/copy_short.h"
+#include "ragged/streaming.h"
 
 namespace varlen::ragged {
 namespace {
@@ -29,12 +30,21 @@ VARLEN_INLINE void copy_vector(char* to, const char* from) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
-VARLEN_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) {
+// With a kStep of 0, repeats the vector at `from`.
+template <int64_t kStep>
+VARLEN_INLINE void write_bytes(char* __restrict to, const char* __restrict from, int64_t bytes,
+                               bool streams) {
   if (bytes < kVectorBytes) return copy_short<kVectorBytes / 2>(to, from, bytes);
+  if (streams) {
+#pragma GCC unroll 2
+    for (int64_t at = 0; at < bytes; at += kVectorBytes)
+      stream<kVectorBytes>(to + at, from + at * kStep);
+    return;
+  }
   const int64_t last = bytes - kVectorBytes;
 #pragma GCC unroll 2
-  for (int64_t at = 0; at < last; at += kVectorBytes) copy_vector(to + at, from + at);
-  copy_vector(to + last, from + last);
+  for (int64_t at = 0; at < last; at += kVectorBytes) copy_vector(to + at, from + at * kStep);
+  copy_vector(to + last, from + last * kStep);
 }
 
 // The hardware's prefetcher cannot foresee a jump to another row, but takes over within a long one.
@@ -46,7 +56,8 @@ VARLEN_INLINE void prefetch_row(const char* row, int64_t bytes) {
 template <int64_t kRowBytes>
 class Mover {
  public:
-  explicit Mover(const RowMap& map) : map_(map) {
+  explicit Mover(const RowMap& map)
+      : map_(map), streams_(is_worth_streaming(map.target, map.rows, map.row_bytes)) {
     for (int64_t at = 0; at < kVectorBytes; at += sizeof map.fill) {
       std::memcpy(fill_ + at, map.fill, sizeof map.fill);
     }
@@ -73,12 +84,17 @@ class Mover {
         }
       }
     }
+    if (streams_) finish_streaming();
   }
 
  private:
   int64_t row_bytes() const { return kRowBytes != 0 ? kRowBytes : map_.row_bytes; }
 
-  VARLEN_INLINE static void copy_row(char* to, const char* from, int64_t bytes) {
+  VARLEN_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) const {
+    write_bytes<1>(to, from, bytes, kRowBytes == 0 && streams_);
+  }
+
+  VARLEN_INLINE void copy_row(char* to, const char* from, int64_t bytes) const {
     if constexpr (kRowBytes != 0) {
       std::memcpy(to, from, kRowBytes);
     } else {
@@ -88,15 +104,7 @@ class Mover {
 
   // Any multiple of an element's size is a right place for the pattern to begin.
   VARLEN_INLINE void fill(char* to, int64_t bytes) const {
-    if (bytes < kVectorBytes) return copy_short<kVectorBytes / 2>(to, fill_, bytes);
-    Bytes pattern;
-    std::memcpy(&pattern, fill_, sizeof pattern);
-    const int64_t last = bytes - kVectorBytes;
-#pragma GCC unroll 2
-    for (int64_t at = 0; at < last; at += kVectorBytes) {
-      std::memcpy(to + at, &pattern, sizeof pattern);
-    }
-    std::memcpy(to + last, &pattern, sizeof pattern);
+    write_bytes<0>(to, fill_, bytes, kRowBytes == 0 && streams_);
   }
 
   // Places [low, high) of the group whose first row is at `to`.
@@ -141,7 +149,10 @@ class Mover {
     if (jump == bytes) return copy_bytes(to, from, rows * bytes);
     // With a constant jump the compiler moves narrow rows a vector at a time.
     const auto copy_by = [&](int64_t by) __attribute__((always_inline)) {
-      for (int64_t u = 0; u < rows; ++u) copy_row(to + u * bytes, from + u * by, bytes);
+      for (int64_t u = 0; u < rows; ++u) {
+        if (kRowBytes == 0 && by != 0) prefetch_row(from + (u + 1) * by, bytes);
+        copy_row(to + u * bytes, from + u * by, bytes);
+      }
     };
     if (kRowBytes != 0 && jump == 0) return copy_by(0);
     if (kRowBytes != 0 && jump == -kRowBytes) return copy_by(-kRowBytes);
@@ -183,6 +194,7 @@ class Mover {
   }
 
   RowMap map_;
+  bool streams_;
   char fill_[kVectorBytes];
 };
 

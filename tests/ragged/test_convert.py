@@ -126,6 +126,18 @@ def test_work_that_is_split_among_threads(width, count, device):
     assert torch.equal(ragged.pad_packed_sequence(packed, True, -1)[0], padded)
 
 
+@pytest.mark.cpu_levels
+@pytest.mark.parametrize("width", [256, 257])
+def test_results_of_megabytes(width, device):
+    """A CPU streams them past its caches, if the rows are whole cache lines."""
+    sequences = [torch.randn(n, width, device=device) for n in (1500, 1, 2700)]
+    for batch_first in True, False:
+        padded = ragged.pad_sequence(sequences, batch_first, -1)
+        assert torch.equal(padded, rnn.pad_sequence(sequences, batch_first, -1))
+    flipped = ragged.cat_packed_sequence(ragged.pack_sequence(sequences)).reverse()
+    assert torch.equal(flipped.data, torch.cat([x.flip(0) for x in sequences]))
+
+
 def test_total_length(device):
     data = torch.tensor([1, 2, 3], device=device)
     right, left = [[1, 2, 0, 0], [3, 0, 0, 0]], [[0, 0, 1, 2], [0, 0, 0, 3]]

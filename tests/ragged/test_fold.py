@@ -89,6 +89,17 @@ def test_the_backward_kernels(op, dtype, device):
         assert_same(actual, expected, [data], rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.cpu_levels
+@pytest.mark.parametrize("op", MAPS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_results_of_megabytes(op, dtype, device):
+    """A CPU streams them past its caches. A GPU keeps only some of their rows in shared memory."""
+    sizes, tolerance = [1100, 0, 3, 600, 301], 2 * torch.finfo(dtype).eps + 1e-4
+    data = values_for(op, (sum(sizes), 2112 // dtype.itemsize), device, dtype)
+    expected = by_loop(op, data, sizes)
+    torch.testing.assert_close(by_varlen(op, data, sizes), expected, rtol=tolerance, atol=1e-4)
+
+
 LONG = [(1, [3, 40_000, 0, 16_384, 16_385, 2]), (3, [17_000, 5] * 2), (520, [2, 4100, 2049, 0])]
 
 

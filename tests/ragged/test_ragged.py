@@ -49,6 +49,7 @@ def test_a_batch_first_used_in_inference_mode_can_be_trained_on(device):
     batch = Ragged(torch.ones(3, device=device, requires_grad=True), [1, 2])
     with torch.inference_mode():
         assert batch.mean().tolist() == [1, 1]
+        assert not batch.cu_seqlens.is_inference()
     batch.mean().sum().backward()
     assert batch.data.grad.tolist() == [1, 0.5, 0.5]
 

@@ -160,7 +160,7 @@ def test_nothing_waits_for_the_gpu(lengths):
             continue
         with no_waiting():
             call(data, sizes).sum().backward()
-            torch.cuda._sleep(200_000_000)
+            torch.cuda._sleep(100_000_000)
             asleep = torch.cuda.Event()
             asleep.record()
             call(data, sizes).sum().backward()
@@ -199,3 +199,11 @@ def test_a_cuda_graph_replays_on_new_data(count):
     data.normal_()
     graph.replay()
     torch.testing.assert_close(results, run(), rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+def test_a_batch_first_used_in_a_capture_is_right_before_the_replay():
+    batch = Ragged(torch.ones(5, device="cuda"), [2, 3])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        batch.sum()
+    assert batch.sum().tolist() == [2, 3]

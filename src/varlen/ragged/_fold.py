@@ -124,7 +124,7 @@ def _second_softmax_gradient(ctx: Any, outer: Tensor) -> tuple[Any, ...]:
 _softmax_gradient = define_op(
     "ragged_softmax_gradient",
     "(Tensor result, Tensor grad, Tensor offsets, SymInt longest, int kind) -> Tensor",
-    lambda *args: _core.ragged_fold(*args),
+    _core.ragged_fold,
     fake=lambda result, *_: result.new_empty(result.shape),
     save=_save_softmax_gradient,
     backward=_second_softmax_gradient,

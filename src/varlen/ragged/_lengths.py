@@ -1,6 +1,6 @@
 """Lengths live on the host. What a GPU needs of them is sent there without waiting for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -142,9 +142,18 @@ class Lengths:
     def __init__(self, host: Tensor, longest: int | None = None) -> None:
         self.host = host
         self._longest = longest
-        self._sizes: Tensor | None = None
-        self._offsets: Tensor | None = None
-        self._cu_seqlens: Tensor | None = None
+        self._cache: dict[str, Tensor] = {}
+
+    def _cached(self, name: str, make: Callable[[], Tensor]) -> Tensor:
+        if is_compiling():
+            return make()
+        if name in self._cache:
+            return self._cache[name]
+        tensor = make()
+        # What a CUDA graph is capturing has no entries until the graph is replayed.
+        if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self._cache[name] = tensor
+        return tensor
 
     def longest(self) -> int:
         if is_compiling():
@@ -156,36 +165,32 @@ class Lengths:
     def sizes(self, data: Tensor) -> Tensor:
         if data.is_cpu:
             return self.host
-        if is_compiling():
-            return _to_device(self.host, data.device)
-        if self._sizes is None:
-            self._sizes = _to_device(self.host, data.device)
-        return self._sizes
+        return self._cached("sizes", lambda: _to_device(self.host, data.device))
 
     def offsets(self, data: Tensor) -> Tensor:
-        if is_compiling():
-            return _offsets(self.host, data.shape[0], data.device)
-        if self._offsets is None:
-            self._offsets = _offsets(self.host, data.shape[0], data.device)
-        return self._offsets
+        return self._cached("offsets", lambda: _offsets(self.host, data.shape[0], data.device))
 
     def for_folding(self, data: Tensor) -> tuple[Tensor, int]:
         """The offsets, and a bound on the lengths."""
         if is_compiling():
             return self.offsets(data), data.shape[0]
-        if self._offsets is None or self._longest is None:
+        offsets = self._cache.get("offsets")
+        if offsets is None or self._longest is None:
             return self.offsets(data), self.longest()
-        return self._offsets, self._longest
+        return offsets, self._longest
 
     def adopt_offsets(self, offsets: Tensor) -> None:
-        self._offsets = offsets
+        self._cache["offsets"] = offsets
 
     def cu_seqlens(self, data: Tensor) -> Tensor:
         if data.shape[0] >= 2**31:
             raise ValueError(f"cu_seqlens: {data.shape[0]} tokens do not fit in int32")
         if is_compiling():
             return self.offsets(data).int()
-        if self._cu_seqlens is None:
+
+        def make() -> Tensor:
             host = _core.ragged_offsets(self.host, data.shape[0])
-            self._cu_seqlens = remember(self.offsets(data).int(), host)
-        return self._cu_seqlens
+            with torch.inference_mode(False):
+                return remember(self.offsets(data).int(), host)
+
+        return self._cached("cu_seqlens", make)

@@ -162,7 +162,7 @@ move = define_op(
 move_pieces = define_op(
     "ragged_move_pieces",
     f"(Tensor[] pieces, Tensor? sizes, {_REST}) -> Tensor",
-    lambda *args: _core.ragged_move_pieces(*args),
+    _core.ragged_move_pieces,
     fake=_fake_pieces,
     save=_save,
     backward=lambda ctx, grad: (
@@ -174,7 +174,7 @@ move_pieces = define_op(
 slice_sizes = define_op(
     "ragged_slice_sizes",
     "(Tensor sizes, SymInt[] route) -> Tensor",
-    lambda sizes, route: _core.ragged_slice_sizes(sizes, route),
+    _core.ragged_slice_sizes,
     fake=lambda sizes, route: new_integers(sizes.shape[0]),
 )
 

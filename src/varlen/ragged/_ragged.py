@@ -128,27 +128,51 @@ class Ragged:
         return _fold.fold(data, offsets, longest, kind)
 
     def sum(self) -> Tensor:
-        """`[B, *]`, with 0 for an empty sequence. Integers and bools give int64."""
+        """`[B, *]`, with 0 for an empty sequence. Integers and bools give int64.
+
+        >>> Ragged(torch.tensor([2, 3, 4]), [2, 1]).sum()
+        tensor([5, 4])
+        """
         return self._folded(_fold.SUM, "sum")
 
     def mean(self) -> Tensor:
-        """`[B, *]`, with 0 for an empty sequence."""
+        """`[B, *]`, with 0 for an empty sequence.
+
+        >>> Ragged(torch.tensor([2.0, 3.0, 4.0]), [2, 1]).mean()
+        tensor([2.5000, 4.0000])
+        """
         return self._folded(_fold.MEAN, "mean")
 
     def prod(self) -> Tensor:
-        """`[B, *]`, with 1 for an empty sequence. Integers and bools give int64."""
+        """`[B, *]`, with 1 for an empty sequence. Integers and bools give int64.
+
+        >>> Ragged(torch.tensor([2, 3, 4]), [2, 1]).prod()
+        tensor([6, 4])
+        """
         return self._folded(_fold.PROD, "prod")
 
     def max(self) -> Tensor:
-        """`[B, *]`, with the lowest value for an empty sequence. Ties share the gradient."""
+        """`[B, *]`, with the lowest value for an empty sequence. Ties share the gradient.
+
+        >>> Ragged(torch.tensor([2, 3, 4]), [2, 1]).max()
+        tensor([3, 4])
+        """
         return self._folded(_fold.MAX, "max")
 
     def min(self) -> Tensor:
-        """`[B, *]`, with the highest value for an empty sequence. Ties share the gradient."""
+        """`[B, *]`, with the highest value for an empty sequence. Ties share the gradient.
+
+        >>> Ragged(torch.tensor([2, 3, 4]), [2, 1]).min()
+        tensor([2, 4])
+        """
         return self._folded(_fold.MIN, "min")
 
     def logsumexp(self) -> Tensor:
-        """`[B, *]`, with -inf for an empty sequence."""
+        """`[B, *]`, with -inf for an empty sequence.
+
+        >>> Ragged(torch.zeros(3), [2, 1]).logsumexp()
+        tensor([0.6931, 0.0000])
+        """
         return self._folded(_fold.LOGSUMEXP, "logsumexp")
 
     def softmax(self) -> Ragged:
@@ -160,11 +184,19 @@ class Ragged:
         return Ragged(self._folded(_fold.SOFTMAX, "softmax"), self._lengths)
 
     def log_softmax(self) -> Ragged:
-        """Over the tokens of each sequence, for each column."""
+        """Over the tokens of each sequence, for each column.
+
+        >>> Ragged(torch.zeros(3), [2, 1]).log_softmax().data
+        tensor([-0.6931, -0.6931,  0.0000])
+        """
         return Ragged(self._folded(_fold.LOG_SOFTMAX, "log_softmax"), self._lengths)
 
     def cumsum(self) -> Ragged:
-        """The running sum within each sequence. Integers and bools give int64."""
+        """The running sum within each sequence. Integers and bools give int64.
+
+        >>> Ragged(torch.tensor([2, 3, 4]), [2, 1]).cumsum().data
+        tensor([2, 5, 4])
+        """
         return Ragged(self._folded(_fold.CUMSUM, "cumsum"), self._lengths)
 
     def broadcast(self, values: Tensor) -> Ragged:
@@ -182,11 +214,19 @@ class Ragged:
         return Ragged(_fold.broadcast(values, offsets, longest, data.shape[0]), self._lengths)
 
     def reverse(self) -> Ragged:
-        """Flips each sequence."""
+        """Flips each sequence.
+
+        >>> Ragged(torch.tensor([2, 3, 4]), [2, 1]).reverse().data
+        tensor([3, 2, 4])
+        """
         return self._rearranged(slicing(CATTED, CATTED, None, None, -1), "reverse")
 
     def roll(self, shifts: int) -> Ragged:
-        """Rotates each sequence: `out[t] = in[(t - shifts) % len]`."""
+        """Rotates each sequence: `out[t] = in[(t - shifts) % len]`.
+
+        >>> Ragged(torch.arange(5), [3, 2]).roll(1).data
+        tensor([2, 0, 1, 4, 3])
+        """
         return self._rearranged(rolling(CATTED, shifts), "roll")
 
     def _rearranged(self, route: Route, caller: str) -> Ragged:
@@ -195,11 +235,19 @@ class Ragged:
         return Ragged(data, self._lengths)
 
     def head(self) -> Tensor:
-        """The first token of each sequence, `[B, *]`. None may be empty."""
+        """The first token of each sequence, `[B, *]`. None may be empty.
+
+        >>> Ragged(torch.tensor([2, 3, 4]), [2, 1]).head()
+        tensor([2, 4])
+        """
         return self._one_each(slicing(CATTED, CATTED, 0, 1, 1), "head")
 
     def last(self) -> Tensor:
-        """The last token of each sequence, `[B, *]`. None may be empty."""
+        """The last token of each sequence, `[B, *]`. None may be empty.
+
+        >>> Ragged(torch.tensor([2, 3, 4]), [2, 1]).last()
+        tensor([3, 4])
+        """
         return self._one_each(slicing(CATTED, CATTED, -1, None, 1), "last")
 
     def _one_each(self, route: Route, caller: str) -> Tensor:

@@ -51,7 +51,11 @@ def _plan(layout: int, sizes: Tensor, caller: str) -> TreeReduceIndices:
 
 
 def tree_reduce_catted_indices(token_sizes: Integers) -> TreeReduceIndices:
-    """The plan for a catted tensor `[T, *]`. No sequence may be empty."""
+    """The plan for a catted tensor `[T, *]`. No sequence may be empty.
+
+    >>> tree_reduce_sequence(torch.add)(torch.ones(3), tree_reduce_catted_indices([1, 2]))
+    tensor([1., 2.])
+    """
     caller = "tree_reduce_catted_indices"
     return _plan(CATTED, on_host(token_sizes, caller), caller)
 
@@ -59,13 +63,21 @@ def tree_reduce_catted_indices(token_sizes: Integers) -> TreeReduceIndices:
 def tree_reduce_padded_indices(
     token_sizes: Integers, batch_first: bool = False
 ) -> TreeReduceIndices:
-    """The plan for `[L, B, *]`, or `[B, L, *]` if `batch_first`. No sequence may be empty."""
+    """The plan for `[L, B, *]`, or `[B, L, *]` if `batch_first`. No sequence may be empty.
+
+    >>> tree_reduce_sequence(torch.add)(torch.ones(3, 2), tree_reduce_padded_indices([1, 3]))
+    tensor([1., 3.])
+    """
     caller = "tree_reduce_padded_indices"
     return _plan(padded_layout(batch_first, "right", caller), on_host(token_sizes, caller), caller)
 
 
 def tree_reduce_packed_indices(batch_sizes: Integers) -> TreeReduceIndices:
-    """The plan for the `data` of a packed batch. The result has the longest sequence first."""
+    """The plan for the `data` of a packed batch. The result has the longest sequence first.
+
+    >>> tree_reduce_sequence(torch.add)(torch.ones(3), tree_reduce_packed_indices([2, 1]))
+    tensor([2., 1.])
+    """
     caller = "tree_reduce_packed_indices"
     batch_sizes = on_host(batch_sizes, caller, "batch_sizes")
     return _plan(PACKED, unpack_sizes(batch_sizes, None, None, None, False, caller)[0], caller)
