@@ -21,6 +21,9 @@ int character_length(const unsigned char* at, int64_t room) {
 
 }  // namespace
 
+Scanner::Scanner()
+    : find_unusual_(with_cpu_level([](auto level) -> Find { return find_unusual<level()>; })) {}
+
 const char* Scanner::pass_non_ascii(const char* at, const char* end) {
   while (at != end && (*at & 0x80) != 0) {
     const int length = character_length(reinterpret_cast<const unsigned char*>(at), end - at);

@@ -14,6 +14,8 @@ const char* find_unusual(const char* at, const char* end, char a, char b);
 
 class Scanner {
  public:
+  Scanner();
+
   // The first `a`, `b` or control character, or `end`. Bytes that are not UTF-8 are passed over,
   // and the first of them is noted.
   const char* find(const char* at, const char* end, char a, char b) {
@@ -32,7 +34,7 @@ class Scanner {
   const char* pass_non_ascii(const char* at, const char* end);
 
   using Find = const char* (*)(const char*, const char*, char, char);
-  Find find_unusual_ = with_cpu_level([](auto level) -> Find { return find_unusual<level()>; });
+  Find find_unusual_;
   const char* invalid_ = nullptr;
 };
 

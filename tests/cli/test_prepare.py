@@ -57,11 +57,11 @@ def test_a_failure_is_one_message(cli, tmp_path, contents, tokenizer, message):
 
 
 def test_preparing_and_inspecting_import_neither_torch_nor_transformers(tmp_path):
-    program = f"""
+    program = """
 import sys, varlen
 from varlen.cli.commands.inspect import inspect
-store = varlen.prepare({str(write_texts(tmp_path / "a.jsonl", ["a"]))!r}, {str(tmp_path / "s")!r}, tokenizer="bytes")
-inspect(store.path, show=1)
-sys.exit(len({{"torch", "transformers"}} & sys.modules.keys()))
+inspect(varlen.prepare(*sys.argv[1:], tokenizer="bytes").path, show=1)
+sys.exit(len({"torch", "transformers"} & sys.modules.keys()))
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    file = write_texts(tmp_path / "a.jsonl", ["a"])
+    subprocess.run([sys.executable, "-c", program, file, tmp_path / "s"], check=True)

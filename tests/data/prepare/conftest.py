@@ -1,6 +1,15 @@
 import functools
+import gc
 
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Loading a vocabulary sets off full collections, which would walk all of torch each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -91,7 +91,7 @@ def labelled(folder, labels, name="store", **options):
         (["2", "1", "1", "0.5", "2.5e1"], {}, [2.0, 1.0, 1.0, 0.5, 25.0], None),
         (["pos", "neg", "neg ", "cafe\u0301", "café"], {}, [2, 1, 1, 0, 0], ("café", "neg", "pos")),
         (["007", "010"], {}, [0, 1], ("007", "010")),
-        (["1.0", "0.0"], {"label_type": "integer"}, [1, 0], None),
+        (["1.0", "0.0", "1.20e+01"], {"label_type": "integer"}, [1, 0, 12], None),
         (["0,5", "1"], {"label_type": "float"}, [0.5, 1.0], None),
         (["5", "n/a"], {"label_type": "class"}, [0, 1], ("5", "n/a")),
         (["a", "b"], {"classes": ["c", "b", "a"]}, [2, 1], ("c", "b", "a")),
@@ -113,12 +113,19 @@ def test_a_label_gets_its_type_from_the_whole_input(tmp_path, labels, options, e
         (["1", "1,234"], "csv:3: .* has a comma"),
         (["pos", "Pos"], "one class spelled in two ways"),
         (["1", ""], "csv:3: .* has no label"),
+        (["", "1"], "csv:2: .* has no label"),
         (["1", "NaN"], "csv:3: .* not a finite number"),
     ],
 )
 def test_unclear_labels_are_refused(tmp_path, labels, message):
     with pytest.raises(ValueError, match=message):
         labelled(tmp_path, labels)
+
+
+@pytest.mark.parametrize("labels", [["1.0", "0.0"], ["1.000e+00", "0"]])
+def test_whole_numbers_that_look_like_floats_get_a_note(tmp_path, labels, capsys):
+    assert labelled(tmp_path, labels).label_type == "float"
+    assert "--label-type integer" in capsys.readouterr().err
 
 
 def test_typed_labels_keep_their_type(tmp_path):

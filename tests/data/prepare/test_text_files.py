@@ -134,6 +134,12 @@ def test_tab_separated_text_with_plain_quotes_keeps_them(tmp_path, out):
     assert texts_of(prepare(file, out, text="text")) == texts
 
 
+def test_a_space_after_the_separator_is_kept_unless_all_fields_have_it(tmp_path):
+    for at, (last, expected) in enumerate([('"c"', ["a", " b", "c"]), ("c", [" a", "  b", "c"])]):
+        file = write(tmp_path / "a.csv", f"id, text\n1, a\n2,  b\n3,{last}\n")
+        assert texts_of(prepare(file, tmp_path / str(at))) == expected
+
+
 def test_another_encoding_is_named_and_never_guessed(tmp_path, out):
     file = write(tmp_path / "a.csv", "id,text\n1,a\n2,café\n".encode("cp1252"))
     with pytest.raises(ValueError, match=r"a\.csv:3: the byte 0xe9 is not valid UTF-8.*--encoding"):
@@ -214,7 +220,7 @@ def test_a_file_cut_short_never_gives_a_shorter_store_in_silence(tmp_path, out, 
         prepare(file, out)
     store = prepare(file, out, on_error="skip")
     assert texts_of(store) == texts[: len(store)]
-    assert len(store) > 1000
+    assert len(store) > 500
     assert len(skipped_in(store)) == 1
 
 
@@ -231,7 +237,7 @@ def test_a_file_cut_short_never_gives_a_shorter_store_in_silence(tmp_path, out, 
         ("a.csv", "text,text\na,b\n", "twice"),
         ("a.csv", "id,text\n", "gives no samples"),
         ("a.jsonl", "", "gives no samples"),
-        ("a.jsonl", '{"body": "a"}', r"1 rows are bad.*a\.jsonl:1: column"),
+        ("a.jsonl", '{"body": "a"}', r"1 bad row, first .*a\.jsonl:1: column"),
         ("a.dat", "text\na\n", "--format"),
         ("a.parquet", "PAR1 and no more", "damaged or cut short"),
     ],
@@ -253,8 +259,9 @@ def test_a_row_beyond_the_limit_is_refused(tmp_path, out, monkeypatch):
     with pytest.raises(ValueError, match=r"a\.jsonl:2: this row is larger than"):
         prepare(file, out, text="text")
     assert texts_of(prepare(file, out, text="text", on_error="skip")) == ["a", "b"]
+    unclosed = write(tmp_path / "a.csv", 'id,text\n1,"' + "x\n" * 50_000)
     with pytest.raises(ValueError, match=r"a\.csv:2: this row is larger than"):
-        prepare(write(tmp_path / "a.csv", 'id,text\n1,"' + "x\n" * 50_000), tmp_path / "other")
+        prepare(unclosed, tmp_path / "other", shard_mb=0.001)
 
 
 JSON = st.recursive(

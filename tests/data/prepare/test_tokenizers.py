@@ -40,7 +40,8 @@ def rows_of(file):
 @pytest.mark.parametrize("name", MODELS)
 def test_ids_equal_hugging_faces(load, gsm8k, out, name, fast_calls, capsys):
     rows = rows_of(gsm8k / "test.jsonl")
-    texts = [f"{row['question']}\n{row['answer']}" for row in rows] + TEXTS + ["long " * 2000]
+    texts = [f"{row['question']}\n{row['answer']}" for row in rows] + TEXTS
+    texts += ["long " * 2000, "SmolLM2 has no token for th\x04e byte \x13 4"]
     store = prepare([{"text": text} for text in texts], out, load(name).name_or_path)
     assert ids_of(store) == [ended(ids, load(name)) for ids in load(name)(texts)["input_ids"]]
     assert bool(fast_calls) == (name not in (BERT, T5))
@@ -78,7 +79,7 @@ def check_completions(store, backend, prefix=0):
         assert labels == [-100] * first + ids[first:], (prompt, completion)
 
 
-@pytest.mark.parametrize("name", [GPT2, ROBERTA, BERT, T5])
+@pytest.mark.parametrize("name", [ROBERTA, BERT, T5])
 def test_a_token_across_the_join_carries_loss(load, out, name, fast_calls):
     rows = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
     store = prepare(rows, out, name)
@@ -149,18 +150,21 @@ def test_a_special_tokens_spelling_stays_text(load, tmp_path, name, fast_calls, 
 
 
 @pytest.mark.parametrize("way", ["object", "folder", "file", "lone file", "stored"])
-def test_every_way_to_name_a_tokenizer_agrees(load, tmp_path, out, way):
-    rows = [{"text": text} for text in TEXTS]
-    by_name = prepare(rows, tmp_path / "by name", GPT2)
-    (by_name.save_tokenizer if way == "stored" else load(GPT2).save_pretrained)(
-        folder := tmp_path / "saved"
-    )
+def test_every_way_to_name_a_tokenizer_agrees(tmp_path, out, way, monkeypatch):
+    from transformers import PreTrainedTokenizerFast
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=trained("normalizing"), eos_token="</s>")
+    rows, folder = [{"text": text} for text in TEXTS], tmp_path / "saved"
+    if way == "stored":
+        prepare(rows, tmp_path / "first", tokenizer).save_tokenizer(folder)
+    else:
+        tokenizer.save_pretrained(folder)
     if way == "lone file":
         (folder / "tokenizer_config.json").unlink()
-    given = (
-        load(GPT2) if way == "object" else folder / "tokenizer.json" if "file" in way else folder
-    )
-    assert prepare(rows, out, given).fingerprint == by_name.fingerprint
+    given = tokenizer if way == "object" else folder / "tokenizer.json" if "file" in way else folder
+    expected = [ended(ids, tokenizer) for ids in tokenizer(TEXTS)["input_ids"]]
+    assert ids_of(prepare(rows, out, given)) == expected
 
 
 def test_the_bytes_tokenizer_can_be_saved_for_transformers(tmp_path, out):

@@ -114,9 +114,11 @@ def complete(columns: Columns, rows: Sequence[Mapping[Any, Any]], source: str) -
         values |= {key: value for key, value in row.items() if values.get(key) is None}
     has = {fold(key): key for key in values if isinstance(key, str)}
     labels = [has[name] for name in _LABELS if name in has and not _is_list(values[has[name]])]
-    label = next((name for name in labels if values[name] not in (None, "")), None)
+    label = next(iter(labels), None)
+    # Beside ids, a column with nothing in it so far may yet hold a label for each token.
+    label_of_ids = next((name for name in labels if values[name] not in (None, "")), None)
     if columns.named():
-        return replace(columns, label=label) if columns.kind == "tokens" else columns
+        return replace(columns, label=label_of_ids) if columns.kind == "tokens" else columns
 
     def holding_lists(names: Sequence[str]) -> list[str]:
         return [has[name] for name in names if name in has and _is_list(values[has[name]])]
@@ -130,7 +132,7 @@ def complete(columns: Columns, rows: Sequence[Mapping[Any, Any]], source: str) -
     if "context" not in has:
         choices += [Columns(prompt=a, completion=b) for a, b in both(_COMPLETIONS)]
     choices += [Columns(messages=name) for name in holding_lists(_MESSAGES)]
-    choices += [Columns(tokens=name, label=label) for name in holding_lists(_TOKENS)]
+    choices += [Columns(tokens=name, label=label_of_ids) for name in holding_lists(_TOKENS)]
     if len(choices) == 1:
         return choices[0]
     ways = " or ".join(map(str, choices)) or WAYS_TO_READ

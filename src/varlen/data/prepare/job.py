@@ -17,16 +17,20 @@ from varlen.data.prepare.publish import Draft, holds_store, remove_leftovers
 from varlen.data.prepare.reporter import Reporter
 from varlen.data.prepare.samples import SampleMaker
 from varlen.data.prepare.shards import Record
+from varlen.data.prepare.tokenizer.chat import ChatRenderer
+from varlen.data.prepare.tokenizer.chat_workers import rendering
 from varlen.data.prepare.tokenizer.encoder import Disagreement, Encoder
 from varlen.data.prepare.tokenizer.resolve import Resolved, resolve
-from varlen.data.prepare.units import Unit, UnitRunner
+from varlen.data.prepare.units import Unit, UnitRunner, usable_cores
 from varlen.data.prepare.work_folder import WorkFolder
 from varlen.data.store import Store, manifest
 from varlen.data.store.manifest import Manifest, Source, hash_of
 from varlen.data.store.printing import printable
 
 # Raise this whenever the same input and options come to give other samples.
-_REVISION = 1
+_REVISION = 2
+# Less is rendered sooner than a process starts.
+_CHAT_BYTES_A_WORKER = 2**20
 
 
 class Job:
@@ -199,13 +203,17 @@ class Job:
 
     def _run_units(self, fast: bool) -> list[Record]:
         options, tokenizer, reporter = self._options, self._tokenizer, self._reporter
-        encoder = None
-        if tokenizer is not None and options.columns.tokens is None:
-            encoder = Encoder(tokenizer, options.parse_special_tokens, fast, reporter.say)
+        size = sum(unit.size for unit in self._units)
         # Work done before a bad row stopped the run is as good with --on-error skip.
         recipe = hash_of(self._recipe(replace(options, on_error="stop")), fast)
-        runner = UnitRunner(
-            options, recipe, SampleMaker(options, tokenizer, encoder), self._work, reporter
-        )
-        with reporter.progress(sum(unit.size for unit in self._units)):
-            return runner.run(self._units)
+        with ExitStack() as stack:
+            encoder = render_all = None
+            if tokenizer is not None and options.columns.tokens is None:
+                encoder = Encoder(tokenizer, options.parse_special_tokens, fast, reporter.say)
+                if options.columns.kind == "chat":
+                    workers = min(usable_cores(), size // _CHAT_BYTES_A_WORKER)
+                    renderer = ChatRenderer(tokenizer, encoder)
+                    render_all = stack.enter_context(rendering(renderer, workers))
+            maker = SampleMaker(options, tokenizer, encoder, render_all)
+            stack.enter_context(reporter.progress(size))
+            return UnitRunner(options, recipe, maker, self._work, reporter).run(self._units)

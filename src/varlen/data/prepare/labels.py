@@ -20,7 +20,6 @@ SCHEMA = pa.schema([("label", pa.large_string())])
 MOST_CLASSES = 1_000_000
 
 _INTEGER = r"^[+-]?(0|[1-9]\d{0,17})$"
-_WHOLE = r"^[+-]?(0|[1-9]\d{0,17})\.0*$"
 _FLOAT = r"^[+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?$"
 # Numbers in a form that could mean two things, or that spreadsheets write for none.
 _UNCLEAR = r"^[+-]?\d+([.,]\d+)*,\d+(\.\d+)?$"
@@ -33,6 +32,14 @@ Examples = dict[str, list[str]]
 
 def _normal(name: str) -> str:
     return unicodedata.normalize("NFC", name)
+
+
+def _as_integers(labels: pa.Array) -> pa.Array:
+    """Spells whole numbers such as 2.0 and 2e+00, which pandas and NumPy write, as integers."""
+    is_float = pc.match_substring_regex(labels, _FLOAT)
+    values = pc.utf8_ltrim(pc.if_else(is_float, labels, "0.5"), "+").cast(pa.float64())
+    whole = pc.and_(pc.equal(values, pc.floor(values)), pc.less(pc.abs(values), 2.0**53))
+    return pc.if_else(whole, values.cast(pa.int64(), safe=False).cast(labels.type), labels)
 
 
 def check(rows: Rows, column: str, options: LabelOptions) -> pa.Array:
@@ -50,7 +57,7 @@ def check(rows: Rows, column: str, options: LabelOptions) -> pa.Array:
     if options.type != "class":
         require(pc.invert(pc.match_substring_regex(labels, _NO_NUMBER)), "a finite number")
     if options.type == "integer":
-        labels = pc.replace_substring_regex(labels, r"^([^.]+)\.0*$", r"\1")
+        labels = _as_integers(labels)
         require(pc.match_substring_regex(labels, _INTEGER), "an integer")
     elif options.type == "float":
         labels = pc.replace_substring_regex(labels, r"^([+-]?\d+),(\d+)$", r"\1.\2")
@@ -65,9 +72,15 @@ def check(rows: Rows, column: str, options: LabelOptions) -> pa.Array:
 
 def examples_in(labels: pa.Array, place: Callable[[int], str]) -> Examples:
     examples, rest = {}, pc.unique(labels)
-    forms = {"integer": _INTEGER, "whole": _WHOLE, "float": _FLOAT, "unclear": _UNCLEAR, "name": ""}
+    forms = {
+        "integer": _INTEGER,
+        "whole": _INTEGER,
+        "float": _FLOAT,
+        "unclear": _UNCLEAR,
+        "name": "",
+    }
     for form, pattern in forms.items():
-        matches = pc.match_substring_regex(rest, pattern)
+        matches = pc.match_substring_regex(_as_integers(rest) if form == "whole" else rest, pattern)
         if len(found := rest.filter(matches)):
             examples[form] = [found[0].as_py()[:60], place(pc.index(labels, found[0]).as_py())]
         rest = rest.filter(pc.invert(matches))

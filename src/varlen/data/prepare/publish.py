@@ -13,6 +13,7 @@ from varlen.data.prepare.tokenizer.resolve import Resolved
 from varlen.data.prepare.work_folder import INSIDE_NAME, WorkFolder, naming, sync
 from varlen.data.store import manifest
 from varlen.data.store.manifest import File, Manifest, Source
+from varlen.data.store.printing import counted
 
 
 class Draft:
@@ -54,7 +55,7 @@ class Draft:
         )
         if skipped := self._files(".skipped"):
             with skipped[0].open(encoding="utf-8") as file:
-                cause = f"{counts['skipped']:,} rows are bad. The first: {file.readline().strip()}"
+                cause = f"{counted(counts['skipped'], 'bad row')}, first {file.readline().strip()}"
         raise ValueError(f"{input_name} gives no samples: {cause}")
 
     def _labels(self, options: Options) -> manifest.Labels | None:

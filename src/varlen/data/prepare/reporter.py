@@ -62,10 +62,8 @@ class Reporter:
         seconds = time.perf_counter() - self._start
         size = sum(file["bytes"] for file in manifest.files_of(described))
         done = "is up to date" if was_current else f"was written in {seconds:.1f} s"
-        self.say(
-            f"{name} {done}: {counted(len(store), 'sample')}, {counted(store.num_tokens, 'token')}, "
-            f"{size / 1e6:,.2f} MB"
-        )
+        samples, tokens = counted(len(store), "sample"), counted(store.num_tokens, "token")
+        self.say(f"{name} {done}: {samples}, {tokens}, {size / 1e6:,.2f} MB")
         if self.reused_shards:
             self.say(
                 f"  shards reused from another process or an earlier run: {self.reused_shards:,}"

@@ -14,7 +14,8 @@ from varlen.data.prepare.inputs.rows import Rows
 from varlen.data.prepare.labels import Examples
 from varlen.data.prepare.options import Options
 from varlen.data.prepare.tokenizer.backends import Encoded
-from varlen.data.prepare.tokenizer.chat import BadConversation, ChatRenderer
+from varlen.data.prepare.tokenizer.chat import BadConversation
+from varlen.data.prepare.tokenizer.chat_workers import RenderAll
 from varlen.data.prepare.tokenizer.encoder import Disagreement, Encoder
 from varlen.data.prepare.tokenizer.frame import Frame
 from varlen.data.prepare.tokenizer.resolve import Resolved
@@ -49,7 +50,11 @@ class SampleMaker:
     """Any number of threads may call `make`."""
 
     def __init__(
-        self, options: Options, tokenizer: Resolved | None, encoder: Encoder | None
+        self,
+        options: Options,
+        tokenizer: Resolved | None,
+        encoder: Encoder | None,
+        render_all: RenderAll | None,
     ) -> None:
         self._options = options
         self._kind = options.columns.kind
@@ -57,8 +62,8 @@ class SampleMaker:
         if tokenizer is None or encoder is None:
             return
         self._encoder = encoder
-        if self._kind == "chat":
-            self._chat = ChatRenderer(tokenizer, encoder)
+        if render_all is not None:
+            self._render_all = render_all
             self._make = self._of_chats
             return
         eos = tokenizer.files.facts["eos_token_id"] if options.eos else None
@@ -146,17 +151,16 @@ class SampleMaker:
         return samples, kept
 
     def _of_chats(self, rows: Rows) -> tuple[Samples, Flags]:
-        kept, rendered = rows.good(), []
-        for index, (messages, tools) in enumerate(
-            zip(rows.columns["messages"], rows.columns["tools"], strict=True)
-        ):
-            kept[index] &= messages is not None and messages != []
-            if kept[index]:
-                try:
-                    rendered.append(self._chat.render(messages, tools or None))
-                except BadConversation as error:
-                    rows.reject(index, str(error))
-                    kept[index] = False
+        chats, tools = rows.columns["messages"], rows.columns["tools"]
+        kept = rows.good() & np.array([chat is not None and chat != [] for chat in chats], bool)
+        indices, rendered = np.flatnonzero(kept), []
+        results = self._render_all([(chats[index], tools[index] or None) for index in indices])
+        for index, result in zip(indices, results, strict=True):
+            if isinstance(result, BadConversation):
+                rows.reject(index, str(result))
+                kept[index] = False
+            else:
+                rendered.append(result)
         texts = pa.array([chat.text for chat in rendered], pa.large_binary()).view(
             pa.large_string()
         )

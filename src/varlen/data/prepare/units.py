@@ -21,10 +21,16 @@ from varlen.data.prepare.shards import PieceWriter, Record
 from varlen.data.prepare.work_folder import WorkFolder
 from varlen.data.store.manifest import hash_of
 
-_BLOCK_BYTES = 2**21
+# gigatoken does this much on the calling thread; more it hands to its own, and copies together.
+_BLOCK_BYTES = 2**20
 # Below this, reading the input again costs too little to trust its time stamps instead.
 _STAMPS_FROM_BYTES = 2**28
 _CLOCK_TICK_NS = 2 * 10**9  # Of the coarsest file systems.
+
+
+def usable_cores() -> int:
+    """At most 32, since each has some megabytes in flight."""
+    return min(len(os.sched_getaffinity(0)), 32)
 
 
 class Unit:
@@ -84,7 +90,8 @@ class UnitRunner:
     ) -> None:
         self._options, self._recipe, self._maker = options, recipe, maker
         self._work, self._reporter = work, reporter
-        self._threads = min(len(os.sched_getaffinity(0)), 32) + 1
+        # gigatoken has a cache for each core, and a thread beyond those spins until one is free.
+        self._threads = usable_cores()
         self._records: dict[int, Record] = {}
         self._claims: dict[int, _Claim] = {}
         self._has_many_units = False
@@ -129,7 +136,7 @@ class UnitRunner:
                 break
             claim, block = step
             queue.append((claim, block, block and self._pool.submit(self._make, block)))
-            self._write_down_to(queue, self._threads + 1)
+            self._write_down_to(queue, 2 * self._threads)
         self._write_down_to(queue, 0)
         self._await_sealing()
 

@@ -58,6 +58,12 @@ def _uses_quotes(rows: str, delimiter: str) -> bool:
     return needed or not bare
 
 
+def _is_spaced(records: Sequence[Sequence[str]]) -> bool:
+    """Whether a space follows each delimiter, and so belongs to it and not to the text."""
+    starts = {text[0] for record in records for text in record[1:] if text}
+    return starts - {'"'} == {" "} and any(name.startswith(" ") for name in records[0][1:])
+
+
 def find_header(head: bytes, wanted: Sequence[str], reading: Reading) -> Header | None:
     """The line that names most of `wanted` and is as wide as the rows below it.
 
@@ -81,7 +87,8 @@ def find_header(head: bytes, wanted: Sequence[str], reading: Reading) -> Header 
             found += not wanted and any(fold(name) in USUAL_NAMES for name in names)
             if not any(map(fold, names)) or (best is not None and found < best[0][0]):
                 continue
-            widths = Counter(map(len, islice(_records(below, delimiter), 12)))
+            records = list(islice(_records(below, delimiter), 12))
+            widths = Counter(map(len, records))
             fits = all(len(names) - width in (0, 1) for width, _ in widths.most_common(1))
             score = (
                 found,
@@ -91,7 +98,7 @@ def find_header(head: bytes, wanted: Sequence[str], reading: Reading) -> Header 
                 len(names),
             )
             if best is None or score > best[0]:
-                spaced = len(names) > 1 and decoded.count(delimiter + " ") == len(names) - 1
+                spaced = len(names) > 1 and _is_spaced([*_records(decoded, delimiter), *records])
                 divider = delimiter if len(names) > 1 else _ONE_COLUMN
                 best = score, Header(names, number, text, end, divider, True, spaced)
         if best and best[0][:3] == (max(1, len(wanted)), True, True):

@@ -5,6 +5,7 @@ and ends in turn. It gives the ids, with no special tokens around them, and the 
 token belongs to a span if any of it lies within.
 """
 
+import json
 import re
 import threading
 from bisect import bisect_left, bisect_right
@@ -14,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
-from varlen.data.prepare.catted import Catted, offsets_of
+from varlen.data.prepare.catted import Catted, merge, offsets_of
 
 
 class Encoded(NamedTuple):
@@ -77,11 +78,18 @@ class Fast:
     # Its caches of words only grow. They start afresh after this much text.
     _LIFE_BYTES = 2**30
 
-    def __init__(self, described: str, backend: dict[str, Any]) -> None:
+    def __init__(self, described: str, backend: dict[str, Any], exact: Exact) -> None:
         import awkward  # noqa: F401 (gigatoken needs it, and threads must not race to import it)
 
-        self._described = described
         self._backend = backend
+        self._exact = exact
+        # gigatoken wants a token for each byte, and some vocabularies (SmolLM2) lack rare ones.
+        # Those get ids beyond all others, and a text in which one turns up is left to `exact`.
+        self._stand_ins = _stand_ins_for_bytes(backend)
+        if self._stand_ins:
+            model = backend["model"] | {"vocab": backend["model"]["vocab"] | self._stand_ins}
+            described = json.dumps(backend | {"model": model})
+        self._described = described
         self._lock = threading.Lock()
         self._renew()
 
@@ -121,13 +129,19 @@ class Fast:
             self._seen += len(data.values)
             tokenizer = self._tokenizer
         content = ak.contents.NumpyArray(data.values)
-        ids = tokenizer.encode_batch(
-            ak.Array(ak.contents.ListOffsetArray(ak.index.Index64(data.offsets), content))
-        )
-        layout = ids.layout
-        return Catted(
+        batch = ak.Array(ak.contents.ListOffsetArray(ak.index.Index64(data.offsets), content))
+        layout = tokenizer.encode_batch(batch).layout
+        ids = Catted(
             layout.content.data.view(np.int32), layout.offsets.data.astype(np.int64, copy=False)
         )
+        if not self._stand_ins:
+            return ids
+        right = np.ones(ids.rows, bool)
+        right[ids.rows_where(ids.values >= min(self._stand_ins.values()))] = False
+        if right.all():
+            return ids
+        redone = self._exact.encode(texts.filter(pa.array(~right)), None).ids
+        return merge(ids.select(right), redone, right)
 
     @cached_property
     def _token_bytes(self) -> NDArray[np.int32]:
@@ -168,3 +182,12 @@ class Fast:
         if self._prefix_bytes and spans.lengths().max(initial=0) > 1:
             right[:] = False  # In a chat, the space may come after a special token instead.
         return Catted(cuts - ids.offsets[owners], spans.offsets), right
+
+
+def _stand_ins_for_bytes(backend: dict[str, Any]) -> dict[str, int]:
+    model = backend["model"]
+    lacking = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - model["vocab"].keys())
+    if model.get("byte_fallback") or not lacking:
+        return {}
+    ids = [*model["vocab"].values(), *(token["id"] for token in backend["added_tokens"])]
+    return {letter: at for at, letter in enumerate(lacking, max(ids) + 1)}

@@ -7,7 +7,7 @@ placeholder for each of them: what surrounds the placeholders is not the assista
 import re
 import tempfile
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,8 +58,19 @@ class ChatRenderer:
         self._mark = re.compile(rf"\s*(?:{_any_of(added).pattern})")
         self._atom = re.compile(rf"{_any_of(added).pattern}|.", re.DOTALL)
         self._placeholder = f"{encoder.secret}turn"
+        self._outline = lru_cache(256)(self._render_outline)
 
-    def render(self, conversation: Any, tools: Any) -> Rendered:
+    def render_all(self, chats: list[tuple[Any, Any]]) -> list[Rendered | BadConversation]:
+        """For each conversation and its tools, the result or what is wrong."""
+        results: list[Rendered | BadConversation] = []
+        for conversation, tools in chats:
+            try:
+                results.append(self._render(conversation, tools))
+            except BadConversation as error:
+                results.append(error)
+        return results
+
+    def _render(self, conversation: Any, tools: Any) -> Rendered:
         plain = _messages(conversation)
         messages, escaped_tools = self._escape(plain), self._escape(tools)
         try:
@@ -68,7 +79,7 @@ class ChatRenderer:
             if all(message.get("content") is not None for message in messages):
                 raise
             filled = [message | {"content": message.get("content") or ""} for message in plain]
-            return self.render(filled, tools)
+            return self._render(filled, tools)
 
         template = self._tokenizer.get_chat_template(None, tools)
         turns = [message for message in messages if message["role"] == "assistant"]
@@ -171,16 +182,39 @@ class ChatRenderer:
             spans.append((begin, at + (len(mark) if lacks_mark else 0)))
         return spans
 
-    def _by_placeholders(self, text: str, messages: list[Message], tools: Any) -> list[Span] | None:
+    def _pieces(self, skeleton: list[Message], tools: Any) -> list[str]:
+        try:
+            return self._apply(skeleton, tools).split(self._placeholder)
+        except BadConversation:
+            return []
+
+    def _render_outline(self, *roles: str) -> list[str]:
+        """The template's own text before, between and after messages of these roles."""
+        return self._pieces([{"role": role, "content": self._placeholder} for role in roles], None)
+
+    def _gaps(self, text: str, messages: list[Message], tools: Any) -> list[str]:
+        """The text around the assistant's messages."""
+        # Mostly the contents just fill the outline, which saves rendering a second time.
+        outline = [] if tools else self._outline(*(message["role"] for message in messages))
+        if len(outline) == len(messages) + 1:
+            filled, gaps = outline[0], outline[:1]
+            for message, after in zip(messages, outline[1:], strict=True):
+                filled += (piece := f"{message.get('content')}{after}")
+                if message["role"] == "assistant":
+                    gaps.append(after)
+                else:
+                    gaps[-1] += piece
+            if filled == text:
+                return gaps
         stand_in = {"role": "assistant", "content": self._placeholder}
+        skeleton = [stand_in if message["role"] == "assistant" else message for message in messages]
+        return self._pieces(skeleton, tools)
+
+    def _by_placeholders(self, text: str, messages: list[Message], tools: Any) -> list[Span] | None:
         contents = [
             message.get("content") for message in messages if message["role"] == "assistant"
         ]
-        skeleton = [stand_in if message["role"] == "assistant" else message for message in messages]
-        try:
-            gaps = self._apply(skeleton, tools).split(self._placeholder)
-        except BadConversation:
-            return None
+        gaps = self._gaps(text, messages, tools)
         if len(gaps) != len(contents) + 1:
             return None
 

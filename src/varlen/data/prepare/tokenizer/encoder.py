@@ -94,7 +94,7 @@ class Encoder:
         added = [token["content"] for token in self._backend["added_tokens"]]
         around = [f"a {token} b{token}{token}\n c" for token in added[:: 1 + len(added) // 32]]
         try:
-            fast = Fast(self._described, self._backend)
+            fast = Fast(self._described, self._backend, self._exact)
             if self._agrees(fast, [*_PROBES, *around, *sample]):
                 return fast
             cause = "disagrees with Hugging Face's tokenizer on a sample"

@@ -1,0 +1,186 @@
+"""`prepare` beside `datasets` load + map, and beside the bare tokenizer, which is the limit."""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import awkward  # noqa: F401 (imports are timed for nobody)
+import datasets
+import gigatoken
+import numpy as np
+import pyarrow.compute as pc
+import transformers
+from tokenizers import Tokenizer
+
+import varlen
+from benchmarks import workloads
+from benchmarks.tables import report
+
+BERT = "google-bert/bert-base-uncased"
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CORES = len(os.sched_getaffinity(0))
+# As `datasets` tokenizes: no end token, and a special token's spelling is that token.
+LIKE_THE_PEER = {"eos": False, "parse_special_tokens": True, "quiet": True}
+
+Result = TypeVar("Result")
+Row = dict[str, Any]
+
+
+def timed(call: Callable[[], Result]) -> tuple[float, Result]:
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
+
+
+def code_rows(megabytes: float) -> list[Row]:
+    """In a seeded order, so that the first tenth is like the whole."""
+    files = workloads.code_files()
+    random.Random(0).shuffle(files)
+    rows, size = [], 0
+    for file in files:
+        if size < megabytes * 1e6 and (data := file.read_bytes()).strip():
+            rows.append({"text": data.decode(errors="replace")})
+            size += len(data)
+    return rows
+
+
+def chat_rows() -> list[Row]:
+    turns = (text.split("\n", 1) for text in workloads.gsm8k_texts())
+    return [
+        {"messages": [{"role": "user", "content": ask}, {"role": "assistant", "content": answer}]}
+        for ask, answer in turns
+    ]
+
+
+class Bench:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+
+    def folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch))
+
+    def file_of(self, rows: list[Row]) -> Path:
+        file = self.folder() / "rows.jsonl"
+        with file.open("w") as lines:
+            lines.writelines(json.dumps(row) + "\n" for row in rows)
+        return file
+
+    def ours(self, file: Path, name: str) -> varlen.Store:
+        return varlen.prepare(file, self.folder() / "store", tokenizer=name, **LIKE_THE_PEER)
+
+    def peer(self, file: Path, name: str, num_proc: int | None) -> datasets.Dataset:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+        def tokenize(batch: Row) -> Row:
+            if "messages" in batch:
+                ids = tokenizer.apply_chat_template(batch["messages"], return_dict=False)
+                return {"input_ids": ids}
+            only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
+            return {"input_ids": tokenizer(batch["text"], **only_ids)["input_ids"]}
+
+        loaded = datasets.Dataset.from_json(str(file), cache_dir=str(self.folder()))
+        return loaded.map(
+            tokenize, batched=True, num_proc=num_proc, remove_columns=loaded.column_names
+        )
+
+    def bare_seconds(self, rows: list[Row], store: varlen.Store, is_bpe: bool) -> float:
+        """Loading the tokenizer, and encoding texts that are in memory, with no result kept."""
+        store.save_tokenizer(folder := self.folder())
+        described, texts = (folder / "tokenizer.json").read_text(), [row["text"] for row in rows]
+
+        def encode() -> None:
+            if is_bpe:
+                gigatoken.Tokenizer.from_json(described).encode_batch(texts)
+                return
+            tokenizer = Tokenizer.from_str(described)
+            for first in range(0, len(texts), 256):
+                tokenizer.encode_batch_fast(texts[first : first + 256])
+
+        return timed(encode)[0]
+
+    def compare(self, title: str, rows: list[Row], name: str) -> list[object]:
+        file, tenth = self.file_of(rows), self.file_of(rows[: len(rows) // 10])
+        self.ours(self.file_of(rows[:1]), name)  # Downloads the tokenizer.
+        counts = {None, *(count for count in (CORES // 2, CORES) if count > 1)}
+        best = min(counts, key=lambda count: timed(lambda: self.peer(tenth, name, count))[0])
+        theirs, mapped = timed(lambda: self.peer(file, name, best))
+        ours, store = timed(lambda: self.ours(file, name))
+        ids = mapped.data.column("input_ids")
+        assert np.array_equal(store.lengths, pc.list_value_length(ids).to_numpy())
+        for sample, expected in zip(store, ids, strict=True):
+            assert np.array_equal(sample["input_ids"].numpy(), expected.values.to_numpy())
+        bare = self.bare_seconds(rows, store, name != BERT) if "text" in rows[0] else None
+        millions = store.num_tokens / 1e6
+        return [
+            f"{title}, {file.stat().st_size / 1e6:.0f} MB",
+            millions / ours,
+            millions / theirs,
+            best or "none",
+            bare and millions / bare,
+            theirs / ours,
+            bare and f"{bare / ours:.0%}",
+        ]
+
+    def command(self, title: str, file: Path, *options: str) -> list[Any]:
+        """The whole command in a new process, imports included."""
+        program = (
+            "import atexit, sys; from varlen.cli import main\n"
+            "atexit.register(lambda: print(open('/proc/self/status').read())); main(sys.argv[1:])"
+        )
+        out = self.folder() / "store"
+        command = [sys.executable, "-c", program, "prepare", file, "--out", out, "--quiet"]
+        command += ["--tokenizer", workloads.GPT2, *options]
+        seconds, status = timed(lambda: subprocess.check_output(command, text=True))
+        peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+        size = sum(path.stat().st_size for path in out.iterdir())
+        return [
+            f"{title}, {file.stat().st_size / 1e6:.0f} MB",
+            seconds,
+            peak / 1e6,
+            size / varlen.Store(out).num_tokens,
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=float, default=100, help="of code, for GPT-2")
+    rows = code_rows(parser.parse_args().megabytes)
+    datasets.disable_progress_bars()
+    transformers.logging.set_verbosity_error()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(Path(scratch))
+        report(
+            "prepare",
+            "From JSON Lines to tokens on disk, in millions of tokens a second",
+            ["Input", "varlen", "`datasets`", "its `num_proc`", "Bare", "× peer", "% of bare"],
+            [
+                bench.compare("Code, GPT-2", rows, workloads.GPT2),
+                bench.compare("Code, BERT", rows[: len(rows) // 5], BERT),
+                bench.compare("GSM8K as chats, SmolLM2", chat_rows(), CHAT),
+            ],
+        )
+        small = bench.command("Code", bench.file_of(rows[: len(rows) // 10]))
+        large = bench.command("Code", bench.file_of(rows))
+        report(
+            "prepare-scale",
+            "The whole `varlen prepare` command with GPT-2's tokenizer",
+            ["Input", "Seconds", "Peak memory, MB", "Bytes a token on disk"],
+            [
+                bench.command("GSM8K", workloads.GSM8K, "--separator", "\n"),
+                small,
+                large,
+                ["The larger / the smaller", large[1] / small[1], large[2] / small[2], None],
+            ],
+        )
+
+
+if __name__ == "__main__":
+    main()
