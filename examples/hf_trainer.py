@@ -3,7 +3,8 @@
     python examples/hf_trainer.py train.store HuggingFaceTB/SmolLM2-135M-Instruct runs/hf
     torchrun --nproc-per-node 2 examples/hf_trainer.py ...
 
-The same command again resumes from the newest checkpoint, on any number of processes.
+The same command again resumes from the newest checkpoint. The number of processes may change, if
+processes × --accumulate stays the same.
 """
 
 import argparse
@@ -84,6 +85,7 @@ def main(argv=None, callbacks=()):
     )
     model = varlen.patch(AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32))
     trainer = VarlenTrainer(loader, model=model, args=args, callbacks=list(callbacks))
+    Path(options.out).mkdir(parents=True, exist_ok=True)  # The Trainer does so on rank 0 alone.
     trainer.train(get_last_checkpoint(options.out))
     trainer.save_model()
     return model

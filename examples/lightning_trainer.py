@@ -4,6 +4,7 @@
     python examples/lightning_trainer.py ... --devices 2
 
 The same command again resumes from the newest checkpoint: Lightning saves the loader's state.
+The number of devices may change, if devices × --accumulate stays the same.
 """
 
 import argparse
@@ -28,11 +29,14 @@ class LanguageModel(lightning.LightningModule):
         self.loader.set_epoch(self.current_epoch)
         return self.loader
 
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        # On GPUs, DistributedDataParallel rebuilds the dict, which drops its attributes.
+        return {**batch, "num_items_in_batch": max(batch.step_loss_tokens, 1)}
+
     def training_step(self, batch):
-        # This batch's part of the step's mean loss. Lightning averages over a step's batches, so
-        # multiply to make that a sum.
-        part = self.model(**batch, num_items_in_batch=max(batch.step_loss_tokens, 1)).loss
-        loss = part * self.loader.batches_per_step
+        # The model gives this batch's part of the step's mean loss. Lightning averages over a
+        # step's batches, so multiply to make that a sum.
+        loss = self.model(**batch).loss * self.loader.batches_per_step
         self.log("loss", loss, prog_bar=True, batch_size=1)
         return loss
 

@@ -19,13 +19,14 @@ using namespace nb::literals;
 using Place = std::array<int64_t, 5>;
 using Lent = std::pair<uintptr_t, size_t>;  // An address and a size in bytes.
 
-// Made once: hashing a fresh key for each tensor would take as long as making the tensor.
+// For keys that are made once: hashing a fresh one would take as long as making its tensor.
+nb::handle interned(const char* name) { return PyUnicode_InternFromString(name); }
+
 nb::handle name_of(Field field) {
-  static const std::array kNames = {
-      PyUnicode_InternFromString("input_ids"),      PyUnicode_InternFromString("position_ids"),
-      PyUnicode_InternFromString("attention_mask"), PyUnicode_InternFromString("token_type_ids"),
-      PyUnicode_InternFromString("labels"),         PyUnicode_InternFromString("cu_seq_lens_q"),
-      PyUnicode_InternFromString("loss_positions")};
+  static const std::array kNames = {interned("input_ids"),      interned("position_ids"),
+                                    interned("attention_mask"), interned("token_type_ids"),
+                                    interned("labels"),         interned("cu_seq_lens_q"),
+                                    interned("loss_positions")};
   return kNames.at(static_cast<size_t>(field));
 }
 
@@ -73,13 +74,34 @@ nb::object tensor_of(std::vector<int64_t>&& values) {
   return host_tensor({owner, owner->data()}, DType::i64, std::array{std::ssize(*owner)});
 }
 
-// All but the block, in one call.
-auto take_facts(FilledBatch& batch) {
-  const Position& after = batch.after;
-  return std::tuple(std::tuple(after.epoch, after.window, after.batch, after.earlier, after.dealt),
-                    batch.layout.longest, tensor_of(std::move(batch.sample_ids)),
-                    tensor_of(std::move(batch.lengths)), batch.step_tokens, batch.step_targets,
-                    batch.ends_step);
+// Sets all of a Batch but the block's tensors, and returns the position after it. In Python this
+// took as long as filling a small batch.
+auto finish(FilledBatch& filled, const nb::dict& batch) {
+  static const nb::handle kSampleIds = interned("sample_ids");
+  static const nb::handle kLengths = interned("lengths");
+  static const nb::handle kStepTokens = interned("step_tokens");
+  static const nb::handle kStepTargets = interned("step_loss_tokens");
+  static const nb::handle kEndsStep = interned("ends_step");
+  static const nb::handle kLossPositions = interned("_loss_positions");
+  static const nb::handle kKeyBounds = interned("cu_seq_lens_k");
+  static const nb::handle kLongestQuery = interned("max_length_q");
+  static const nb::handle kLongestKey = interned("max_length_k");
+
+  batch.attr(kSampleIds) = tensor_of(std::move(filled.sample_ids));
+  batch.attr(kLengths) = tensor_of(std::move(filled.lengths));
+  batch.attr(kStepTokens) = filled.step_tokens;
+  batch.attr(kStepTargets) = filled.step_targets;
+  batch.attr(kEndsStep) = filled.ends_step;
+  for (const Placement& tensor : filled.layout.tensors) {
+    const nb::handle name = name_of(tensor.field);
+    if (tensor.field == Field::loss_positions) batch.attr(kLossPositions) = batch.attr("pop")(name);
+    if (tensor.field != Field::cu_seq_lens) continue;
+    batch[kKeyBounds] = nb::object(batch[name]);
+    batch[kLongestQuery] = filled.layout.longest;
+    batch[kLongestKey] = filled.layout.longest;
+  }
+  const Position& after = filled.after;
+  return std::tuple(after.epoch, after.window, after.batch, after.earlier, after.dealt);
 }
 
 void make_collator(Collator* self, const std::vector<std::shared_ptr<Store>>& stores, uint64_t seed,
@@ -127,6 +149,13 @@ std::optional<FilledBatch> take(Prefetcher& prefetcher, Lent lent) {
   return prefetcher.take(memory_of(lent));
 }
 
+// Takes the next batch into `batch`, on the host. Returns the position after it, if there is one.
+auto take_into(Prefetcher& prefetcher, const nb::dict& batch) {
+  std::optional<FilledBatch> filled = take(prefetcher, {});
+  if (filled) put_tensors(*filled, batch);
+  return filled ? std::optional(finish(*filled, batch)) : std::nullopt;
+}
+
 // Of the samples over max_length that have loss tokens, how many keep none when truncated; and how
 // many samples were looked at. That is all of them, or runs spread evenly over a large store.
 std::pair<int64_t, int64_t> count_silenced(const Store& store, int64_t max_length, int64_t first) {
@@ -154,16 +183,16 @@ void bind(nb::module_& module) {
            "special_ids"_a, "masking"_a.none());
   nb::class_<BlockPool>(module, "BlockPool").def(nb::init<size_t>());
   nb::class_<FilledBatch>(module, "FilledBatch")
-      .def("put_tensors", put_tensors)
       .def("placements", placements)
       .def("copy_block", copy_block)
       .def("bytes", [](const FilledBatch& batch) { return batch.layout.bytes; })
       .def("was_lent", [](const FilledBatch& batch) { return batch.block == nullptr; })
-      .def("take_facts", take_facts);
+      .def("finish", finish);
   nb::class_<Prefetcher>(module, "Prefetcher")
       .def("__init__", make_prefetcher, "plan"_a, "collator"_a, "pool"_a, "start"_a,
            "batches_per_step"_a, "rank"_a, "world_size"_a, "threads"_a, "lent"_a)
       .def("take", take)
+      .def("take_into", take_into)
       .def("stop", &Prefetcher::stop);
   module.def("count_silenced", count_silenced, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -9,6 +9,7 @@
 #include "base/portable.h"
 #include "collate/kernels.h"
 #include "collate/truncation.h"
+#include "store/widen.h"
 
 namespace varlen {
 namespace {
@@ -27,17 +28,22 @@ int64_t* offset_or_null(int64_t* values, int64_t offset) {
   return values == nullptr ? nullptr : values + offset;
 }
 
-// Sample's copy_ids and copy_labels, but in one pass for the usual kinds of sample.
-void copy_tokens(const Sample& sample, int64_t begin, int64_t end, int64_t* ids, int64_t* labels) {
+void fill_ramp_of(const TokenOutputs& out, int64_t count) {
+  if (out.ramp != nullptr) fill_ramp(out.ramp, count, out.counts ? 0 : 1, out.counts ? 1 : 0);
+}
+
+// Sample's copy_ids and copy_labels, and the ramp, but in one pass for the usual kinds of sample.
+void copy_tokens(const Sample& sample, int64_t begin, int64_t end, const TokenOutputs& out) {
   const bool wide = sample.id_type == IdType::i32;
-  if (labels == nullptr || sample.given_labels != nullptr || end > sample.length ||
-      !(wide || sample.id_type == IdType::u16)) {
-    sample.copy_ids(begin, end, ids);
+  int64_t* labels = out.labels;
+  if (labels == nullptr || out.ramp == nullptr || sample.given_labels != nullptr ||
+      end > sample.length || !(wide || sample.id_type == IdType::u16)) {
+    sample.copy_ids(begin, end, out.ids);
     if (labels != nullptr) sample.copy_labels(begin, end, labels);
-    return;
+    return fill_ramp_of(out, end - begin);
   }
   with_cpu_level([&](auto level) {
-    widen_twice<level()>(sample.ids + begin * (wide ? 4 : 2), wide, end - begin, ids, labels);
+    write_tokens<level()>(sample.ids + begin * (wide ? 4 : 2), wide, end - begin, out);
   });
   if (sample.cuts_mark == CutsMark::loss) {
     int64_t done = begin;
@@ -51,12 +57,19 @@ void copy_tokens(const Sample& sample, int64_t begin, int64_t end, int64_t* ids,
 }
 
 // Samples are short and lie anywhere, so the hardware's own prefetching starts too late.
-void prefetch_ahead(std::span<const Piece> pieces, std::span<const Sample> samples, size_t now) {
-  constexpr size_t kAhead = 2;
-  if (now + kAhead >= pieces.size() || pieces[now + kAhead].start != 0) return;
+// This must be inlined: GCC finds that a function which only prefetches has no effect, and drops
+// it.
+[[gnu::always_inline]] inline void prefetch_ahead(std::span<const Piece> pieces,
+                                                  std::span<const Sample> samples, size_t now) {
+  constexpr size_t kAhead = 3;
+  if (now + kAhead >= pieces.size()) return;
+  const Piece& piece = pieces[now + kAhead];
   const Sample& sample = samples[now + kAhead];
-  const int64_t bytes = std::min<int64_t>(2 * sample.length, 8 * kCacheLine);
-  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(sample.ids + at);
+  const int64_t id_bytes = size_of(sample.id_type);
+  const std::byte* first = sample.ids + piece.start * id_bytes;
+  const int64_t bytes = std::min(piece.length * id_bytes, 12 * kCacheLine);
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at);
+  __builtin_prefetch(first + bytes);
 }
 
 }  // namespace
@@ -133,7 +146,8 @@ BatchLayout Collator::lay_out(std::span<const Piece> pieces) const {
   }
   if (has_pairs_) place_tokens(Field::token_type_ids);
   if (task_ == Task::labelled) {
-    place(layout, Field::labels, label_type_ == LabelType::real ? DType::f32 : DType::i64, {rows});
+    const bool is_real = label_type_ == LabelType::real;
+    place(layout, Field::labels, is_real ? DType::f32 : DType::i64, {label_rows(pieces, rows)});
   } else {
     place_tokens(Field::labels);
   }
@@ -144,6 +158,11 @@ BatchLayout Collator::lay_out(std::span<const Piece> pieces) const {
   return layout;
 }
 
+// A squared error ignores no value, so a filler has no real label at all: that has no gradient.
+int64_t Collator::label_rows(std::span<const Piece> pieces, int64_t rows) const {
+  return label_type_ == LabelType::real && format_.fixed_width == 0 ? std::ssize(pieces) : rows;
+}
+
 std::vector<Sample> Collator::find_samples(std::span<const Piece> pieces) const {
   for (const Piece& piece : pieces) stores_[piece.source]->prefetch(piece.sample);
   std::vector<Sample> samples;
@@ -152,24 +171,25 @@ std::vector<Sample> Collator::find_samples(std::span<const Piece> pieces) const 
   return samples;
 }
 
-int64_t Collator::write_piece(const Piece& piece, const Sample& sample, int64_t epoch, int64_t* ids,
-                              int64_t* labels, int64_t* types) const {
+int64_t Collator::write_piece(const Piece& piece, const Sample& sample, int64_t epoch,
+                              const TokenOutputs& out, int64_t* types) const {
   const int64_t end = piece.start + piece.length;
   if (label_type_ != LabelType::none && format_.truncates && end < sample.length) {
-    write_truncated(sample, piece.length, format_.special, ids, types);
-    if (labels != nullptr) std::copy_n(ids, piece.length, labels);
+    write_truncated(sample, piece.length, format_.special, out.ids, types);
+    if (out.labels != nullptr) std::copy_n(out.ids, piece.length, out.labels);
+    fill_ramp_of(out, piece.length);
   } else {
-    copy_tokens(sample, piece.start, end, ids, labels);
+    copy_tokens(sample, piece.start, end, out);
     if (types != nullptr) sample.copy_token_types(piece.start, end, types);
   }
-  if (!format_.masking) return 0;
-  const Random random =
-      Random(format_.seed).at(Purpose::masking, epoch, sample_id(piece), piece.start);
-  return format_.masking->apply(random, piece.length, ids, labels);
+  if (!format_.masking) return task_ == Task::causal ? sample.count_loss(piece.start + 1, end) : 1;
+  const uint64_t place = uint64_t{piece.repeat} << 48 | piece.start;
+  const Random random = Random(format_.seed).at(Purpose::masking, epoch, sample_id(piece), place);
+  return format_.masking->apply(random, piece.length, out.ids, out.labels);
 }
 
-void Collator::fill_flat(std::span<const Piece> pieces, int64_t epoch, const BatchLayout& layout,
-                         const Outputs& out) const {
+int64_t Collator::fill_flat(std::span<const Piece> pieces, int64_t epoch, const BatchLayout& layout,
+                            const Outputs& out) const {
   int64_t* ids = out.get(Field::input_ids);
   int64_t* positions = out.get(Field::position_ids);
   int64_t* labels = out.get(Field::labels);
@@ -178,29 +198,32 @@ void Collator::fill_flat(std::span<const Piece> pieces, int64_t epoch, const Bat
   const std::vector<Sample> samples = find_samples(pieces);
 
   int64_t at = 0;
+  int64_t targets = 0;
   bounds[0] = 0;
   for (int64_t row = 0; row < layout.rows; ++row) {
     int64_t length = 0;
     if (row < std::ssize(pieces)) {
       prefetch_ahead(pieces, samples, row);
       length = pieces[row].length;
-      write_piece(pieces[row], samples[row], epoch, ids + at, labels + at,
-                  offset_or_null(types, at));
+      targets +=
+          write_piece(pieces[row], samples[row], epoch,
+                      {ids + at, labels + at, positions + at, true}, offset_or_null(types, at));
       if (task_ == Task::causal && length > 0) labels[at] = kNoLoss;
     } else {
       length = std::min(layout.width - at, format_.max_length);
       fill_value(ids + at, length, format_.pad_id);
       fill_value(labels + at, length, kNoLoss);
       if (types != nullptr) fill_value(types + at, length, 0);
+      fill_ramp(positions + at, length, 0, 1);
     }
-    fill_ramp(positions + at, length, 0, 1);
     at += length;
     bounds[row + 1] = static_cast<int32_t>(at);
   }
+  return targets;
 }
 
-void Collator::fill_padded(std::span<const Piece> pieces, int64_t epoch, const BatchLayout& layout,
-                           const Outputs& out) const {
+int64_t Collator::fill_padded(std::span<const Piece> pieces, int64_t epoch,
+                              const BatchLayout& layout, const Outputs& out) const {
   int64_t* ids = out.get(Field::input_ids);
   int64_t* mask = out.get(Field::attention_mask);
   int64_t* positions = out.get(Field::position_ids);
@@ -208,13 +231,24 @@ void Collator::fill_padded(std::span<const Piece> pieces, int64_t epoch, const B
   int64_t* types = out.get(Field::token_type_ids);
   const std::vector<Sample> samples = find_samples(pieces);
 
+  int64_t targets = 0;
   for (int64_t row = 0; row < layout.rows; ++row) {
     const int64_t length = row < std::ssize(pieces) ? pieces[row].length : 0;
     const int64_t padding = layout.width - length;
     const int64_t at = row * layout.width + (format_.pad_left ? padding : 0);
     const int64_t padding_at = row * layout.width + (format_.pad_left ? 0 : length);
+    // Bucketed rows have little padding. A fixed amount needs no loop, and tokens overwrite the
+    // rest.
+    constexpr int64_t kLittle = 16;
+    const bool is_little = padding <= kLittle && layout.width >= kLittle;
+    const int64_t edge = row * layout.width + (format_.pad_left ? 0 : layout.width - kLittle);
     const auto pad = [&](int64_t* values, int64_t value) {
-      if (values != nullptr) fill_value(values + padding_at, padding, value);
+      if (values == nullptr) return;
+      if (is_little) {
+        std::fill_n(values + edge, kLittle, value);
+      } else {
+        fill_value(values + padding_at, padding, value);
+      }
     };
     pad(ids, format_.pad_id);
     pad(mask, 0);
@@ -227,16 +261,17 @@ void Collator::fill_padded(std::span<const Piece> pieces, int64_t epoch, const B
       continue;
     }
     prefetch_ahead(pieces, samples, row);
-    write_piece(pieces[row], samples[row], epoch, ids + at, offset_or_null(labels, at),
-                offset_or_null(types, at));
-    fill_value(mask + at, length, 1);
+    targets += write_piece(pieces[row], samples[row], epoch,
+                           {ids + at, offset_or_null(labels, at), mask + at, false},
+                           offset_or_null(types, at));
     if (positions != nullptr) fill_ramp(positions + at, length, 0, 1);
     // Else the shift would have padding predict it.
     if (format_.pad_left && task_ == Task::causal) labels[at] = kNoLoss;
   }
   if (task_ == Task::labelled) {
-    fill_sample_labels(pieces, layout.rows, out.get<std::byte>(Field::labels));
+    fill_sample_labels(pieces, label_rows(pieces, layout.rows), out.get<std::byte>(Field::labels));
   }
+  return targets;
 }
 
 void Collator::fill_sample_labels(std::span<const Piece> pieces, int64_t rows,
@@ -273,19 +308,17 @@ int64_t Collator::find_loss_positions(int64_t pieces, const BatchLayout& layout,
   return count;
 }
 
-void Collator::fill(std::span<const Piece> pieces, int64_t epoch, BatchLayout& layout,
-                    std::byte* block) const {
+int64_t Collator::fill(std::span<const Piece> pieces, int64_t epoch, BatchLayout& layout,
+                       std::byte* block) const {
   const Outputs out(layout, block);
-  if (format_.padded) {
-    fill_padded(pieces, epoch, layout, out);
-  } else {
-    fill_flat(pieces, epoch, layout, out);
-  }
+  const int64_t targets = format_.padded ? fill_padded(pieces, epoch, layout, out)
+                                         : fill_flat(pieces, epoch, layout, out);
   if (format_.loss_positions) {
     Placement& positions = layout.tensors.back();
     positions.shape[0] = find_loss_positions(std::ssize(pieces), layout, out);
     layout.bytes = positions.offset + 8 * positions.shape[0];
   }
+  return targets;
 }
 
 int64_t Collator::count_targets(std::span<const Piece> pieces, int64_t epoch) const {
@@ -301,8 +334,8 @@ int64_t Collator::count_targets(std::span<const Piece> pieces, int64_t epoch) co
     }
     // Which tokens are chosen depends on which are special, so the only way is to do it.
     scratch.resize(std::max<size_t>(scratch.size(), 2 * int64_t{piece.length}));
-    count += write_piece(piece, samples[k], epoch, scratch.data(), scratch.data() + piece.length,
-                         nullptr);
+    count += write_piece(piece, samples[k], epoch,
+                         {scratch.data(), scratch.data() + piece.length, nullptr, false}, nullptr);
   }
   return count;
 }

@@ -11,6 +11,7 @@
 
 #include "base/dtype.h"
 #include "base/random.h"
+#include "collate/kernels.h"
 #include "collate/masking.h"
 #include "plan/piece.h"
 #include "store/store.h"
@@ -69,9 +70,10 @@ class Collator {
   BatchLayout lay_out(std::span<const Piece> pieces) const;
 
   // Writes the tensors to a block of layout.bytes. The loss positions, which come last, were given
-  // room for every token; this shrinks them, and layout.bytes, to what they need.
-  void fill(std::span<const Piece> pieces, int64_t epoch, BatchLayout& layout,
-            std::byte* block) const;
+  // room for every token; this shrinks them, and layout.bytes, to what they need. Returns
+  // count_targets().
+  int64_t fill(std::span<const Piece> pieces, int64_t epoch, BatchLayout& layout,
+               std::byte* block) const;
 
   // How many targets fill() gives these pieces, after the causal shift.
   int64_t count_targets(std::span<const Piece> pieces, int64_t epoch) const;
@@ -83,14 +85,15 @@ class Collator {
   enum class Task : uint8_t { causal, masked, labelled };
   struct Outputs;
 
+  int64_t label_rows(std::span<const Piece> pieces, int64_t rows) const;
   std::vector<Sample> find_samples(std::span<const Piece> pieces) const;
-  // `labels` and `types` may be null. Returns how many tokens masking chose.
-  int64_t write_piece(const Piece& piece, const Sample& sample, int64_t epoch, int64_t* ids,
-                      int64_t* labels, int64_t* types) const;
-  void fill_flat(std::span<const Piece> pieces, int64_t epoch, const BatchLayout& layout,
-                 const Outputs& out) const;
-  void fill_padded(std::span<const Piece> pieces, int64_t epoch, const BatchLayout& layout,
-                   const Outputs& out) const;
+  // All outputs but the ids may be null. Returns the piece's targets.
+  int64_t write_piece(const Piece& piece, const Sample& sample, int64_t epoch,
+                      const TokenOutputs& out, int64_t* types) const;
+  int64_t fill_flat(std::span<const Piece> pieces, int64_t epoch, const BatchLayout& layout,
+                    const Outputs& out) const;
+  int64_t fill_padded(std::span<const Piece> pieces, int64_t epoch, const BatchLayout& layout,
+                      const Outputs& out) const;
   void fill_sample_labels(std::span<const Piece> pieces, int64_t rows, std::byte* labels) const;
   int64_t find_loss_positions(int64_t pieces, const BatchLayout& layout, const Outputs& out) const;
 

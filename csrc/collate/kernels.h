@@ -12,9 +12,17 @@ namespace varlen {
 template <CpuLevel>
 void write_ramp(int64_t* out, int64_t count, int64_t first, int64_t step);
 
-// ids[i] = labels[i] = stored[i], for u16 or i32 of any alignment, in one pass.
+// Where one piece goes, in the three tensors that most batches have.
+struct TokenOutputs {
+  int64_t* ids;
+  int64_t* labels;
+  int64_t* ramp;
+  bool counts;  // Whether `ramp` is positions, 0, 1, 2, ..., and not a mask of ones.
+};
+
+// ids[i] = labels[i] = stored[i], for u16 or i32 of any alignment, and the ramp, in one pass.
 template <CpuLevel>
-void widen_twice(const std::byte* stored, bool wide, int64_t count, int64_t* ids, int64_t* labels);
+void write_tokens(const std::byte* stored, bool wide, int64_t count, const TokenOutputs& out);
 
 // Bit i is set, with probability threshold / 2^32, by a hash of the key and position first + i.
 template <CpuLevel>

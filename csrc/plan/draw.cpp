@@ -37,13 +37,13 @@ void append_pieces(const Drawing& drawing, Piece piece, int64_t length, std::vec
   } while (piece.start < length && drawing.overlong == Overlong::split);
 }
 
-// Appends the pieces at places [begin, end) of one pass over one source.
-void draw_from_pass(const Source& source, int32_t source_index, const Drawing& drawing,
-                    Random random, int64_t pass, int64_t begin, int64_t end,
-                    std::vector<Piece>& out) {
+// Appends the pieces at places [begin, end) of one pass over one source. They take their
+// source and repeat from `kind`.
+void draw_from_pass(const Source& source, Piece kind, const Drawing& drawing, Random random,
+                    int64_t pass, int64_t begin, int64_t end, std::vector<Piece>& out) {
   std::vector<int64_t> samples(end - begin);
   if (drawing.shuffle && end - begin < source.size) {
-    choose_samples(source.size, random.at(Purpose::sample_order, source_index, pass), begin, end,
+    choose_samples(source.size, random.at(Purpose::sample_order, kind.source, pass), begin, end,
                    samples.data());
   } else {
     std::iota(samples.begin(), samples.end(), begin);
@@ -53,10 +53,11 @@ void draw_from_pass(const Source& source, int32_t source_index, const Drawing& d
 
   const auto first = static_cast<int64_t>(out.size());
   for (size_t k = 0; k < samples.size(); ++k) {
-    append_pieces(drawing, {samples[k], 0, 0, source_index}, lengths[k], out);
+    kind.sample = samples[k];
+    append_pieces(drawing, kind, lengths[k], out);
   }
   if (drawing.shuffle) {
-    random.at(Purpose::window_order, source_index, pass, begin)
+    random.at(Purpose::window_order, kind.source, pass, begin)
         .shuffle(out.begin() + first, out.end());
   }
 }
@@ -106,8 +107,9 @@ std::vector<Piece> draw(std::span<const Source> sources, const Drawing& drawing,
       const auto pass = static_cast<int64_t>((earlier_epochs + done) / source.size);
       const auto place = static_cast<int64_t>((earlier_epochs + done) % source.size);
       const int64_t count = std::min(ends[s] - done, source.size - place);
-      draw_from_pass(source, static_cast<int32_t>(s), drawing, random, pass, place, place + count,
-                     pieces);
+      const auto repeat = static_cast<uint16_t>(pass - earlier_epochs / source.size);
+      draw_from_pass(source, {0, 0, 0, static_cast<uint16_t>(s), repeat}, drawing, random, pass,
+                     place, place + count, pieces);
       done += count;
     }
     if (sources.size() > 1) append_progress(std::span(pieces).subspan(first), progress);

@@ -12,7 +12,8 @@ struct Piece {
   int64_t sample;
   int64_t start;
   int32_t length;
-  int32_t source;
+  uint16_t source;
+  uint16_t repeat = 0;  // Which of the epoch's passes over the source drew it, modulo 2^16.
 };
 
 // Batch k is pieces[bounds[k] .. bounds[k + 1]).

@@ -16,6 +16,7 @@ Plan::Plan(std::vector<Source> sources, const PlanOptions& options)
   const int64_t max_length = options.drawing.max_length;
   require(max_length >= 1 && max_length <= Drawing{}.max_length,
           "max_length must be from 1 to 2^31 - 1, got ", max_length);
+  require(sources_.size() <= 1 << 16, "a mixture has at most 65,536 stores, got ", sources_.size());
   for (const Source& source : sources_) {
     require(source.draws == 0 || (source.draws > 0 && source.size > 0),
             "cannot draw from an empty source");

@@ -15,9 +15,9 @@ from tests.examples import trainer_runs
 
 pytestmark = [
     pytest.mark.parametrize("trainer", ["hf", "lightning"]),
-    pytest.mark.skipif(torch.cuda.is_available(), reason="compares CPU runs in fp32"),
     pytest.mark.filterwarnings("ignore:::lightning"),
 ]
+on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="compares CPU runs in fp32")
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
     # Six steps an epoch, the last with a filler.
     assert len(Loader(store, max_tokens=64)) == 11
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=1, **sizes))
     model.save_pretrained(folder / "model")
     return folder
@@ -60,6 +60,7 @@ def two_epochs(folder):
     return sorted([sample["input_ids"].tolist() for sample in Store(folder / "store")] * 2)
 
 
+@on_the_cpu
 def test_one_process_resumes_exactly(trainer, folder, alone):
     (samples, weights), (resumed_samples, resumed_weights) = alone[trainer]
     assert sorted(samples[:104]) == two_epochs(folder)
@@ -67,6 +68,7 @@ def test_one_process_resumes_exactly(trainer, folder, alone):
     assert torch.equal(resumed_weights, weights)
 
 
+@on_the_cpu
 def test_two_processes_share_the_samples_and_resume_exactly(trainer, folder, ranks):
     for (samples, weights), (resumed_samples, resumed_weights), _ in (r[trainer] for r in ranks):
         assert resumed_samples == samples
@@ -74,7 +76,18 @@ def test_two_processes_share_the_samples_and_resume_exactly(trainer, folder, ran
     assert sorted(ranks[0][trainer][0][0] + ranks[1][trainer][0][0]) == two_epochs(folder)
 
 
+@on_the_cpu
 def test_two_processes_take_over_from_one(trainer, folder, first_legs, ranks):
     moved = [rank[trainer][2] for rank in ranks]
     assert sorted(first_legs[trainer] + moved[0][0] + moved[1][0]) == two_epochs(folder)
     torch.testing.assert_close(moved[0][1], ranks[0][trainer][0][1], rtol=0, atol=1e-6)
+
+
+@pytest.mark.cuda
+def test_one_gpu_resumes_with_the_right_samples(trainer, folder):
+    if torch.cuda.device_count() > 1:
+        pytest.skip("needs CUDA_VISIBLE_DEVICES to name one GPU")
+    before, _ = trainer_runs.run(trainer, folder, "gpu", crash_after=3)
+    after, weights = trainer_runs.run(trainer, folder, "gpu")
+    assert sorted((before + after)[:104]) == two_epochs(folder)
+    assert weights.isfinite().all()

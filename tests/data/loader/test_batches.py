@@ -212,11 +212,35 @@ def test_one_label_a_sample(tmp_path, bert, labels, dtype):
         for batch in turn:
             assert list(batch) == ["input_ids", "attention_mask", "labels"]
             assert batch["labels"].dtype == dtype
-            assert batch["labels"].tolist() == (samples_of(store, batch, "labels") or [-100])
+            filler = [-100] if dtype == torch.int64 else []
+            assert batch["labels"].tolist() == (samples_of(store, batch, "labels") or filler)
             assert rows_of(batch) == samples_of(store, batch)
             assert batch.step_loss_tokens == len(sample_ids(turn))
     with pytest.raises(ValueError, match='needs layout="padded"'):
         Loader(store, batch_size=6)
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize("label", [1, 0.5])
+def test_a_stock_classifier_or_regressor_learns_nothing_from_a_filler(tmp_path, label, device):
+    from transformers import LlamaConfig, LlamaForSequenceClassification
+
+    rows = [{"text": "abc", "y": label}]
+    store = varlen.prepare(rows, tmp_path / "store", tokenizer="bytes", text="text", label="y")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = LlamaConfig(vocab_size=257, num_hidden_layers=1, num_labels=int(2 * label), **sizes)
+    model = LlamaForSequenceClassification(config).to(device)
+    (filler,) = Loader(store, batch_size=1, layout="padded", rank=1, world_size=2, device=device)
+    model(**filler).loss.backward()
+    assert all((weight.grad == 0).all() for weight in model.parameters())
+
+
+def test_padding_rows_among_float_labels_are_reported(tmp_path):
+    rows = [{"text": "abc", "y": 0.5}]
+    store = varlen.prepare(rows, tmp_path / "store", tokenizer="bytes", text="text", label="y")
+    with pytest.warns(UserWarning, match="squared error does not ignore"):
+        (batch,) = Loader(store, batch_size=2, layout="padded", fixed_shapes=True)
+    assert batch["labels"].tolist() == [0.5, -100]
 
 
 @pytest.mark.parametrize("max_length", [64, 24, 13, 5])

@@ -5,6 +5,7 @@ import io
 import pytest
 import torch
 
+import varlen
 from tests.data.loader.stores import contents
 from varlen import Loader
 from varlen.data.loader.transfer import Transfer
@@ -41,6 +42,14 @@ def test_writing_to_one_tensor_does_not_spoil_another_for_autograd(small, device
     batch["labels"].zero_()
     looked_up.sum().backward()
     assert table.grad.sum() == batch["input_ids"].numel()
+
+
+def test_a_filler_with_no_float_labels_is_moved(tmp_path, device):
+    rows = [{"text": "abc", "y": 0.5}]
+    store = varlen.prepare(rows, tmp_path / "store", tokenizer="bytes", text="text", label="y")
+    options = {"batch_size": 1, "layout": "padded", "rank": 1, "world_size": 2}
+    (filler,) = loader_through_transfer(store, device, **options)
+    torch.testing.assert_close(filler["labels"], torch.empty(0, device=device))
 
 
 def test_send_takes_any_tensors(device):

@@ -45,6 +45,17 @@ def test_masks_depend_on_the_seed_and_epoch_but_not_on_the_batching(words):
         assert sum(first[sample] == other[sample] for sample in first) < 0.1 * len(first)
 
 
+def test_a_store_that_repeats_within_an_epoch_gets_new_masks(words):
+    loader = Loader([(words, 3), (words, 1)], max_tokens=512, mlm_probability=0.15)
+    seen = [
+        (sample, tuple(labels))
+        for batch in loader
+        for sample, labels in zip(batch.sample_ids.tolist(), rows_of(batch, "labels"), strict=True)
+        if sample < len(words) and len(labels) > 60
+    ]
+    assert len(set(seen)) == len(seen) == 3 * (words.lengths > 60).sum()
+
+
 def test_only_loss_tokens_are_chosen(tmp_path, bert):
     rows = [{"p": text, "c": text} for text in sentences(20, 80)]
     options = {"prompt": "p", "completion": "c", "separator": " "}

@@ -47,6 +47,17 @@ def _masking(mixture: Mixture, options: Options) -> tuple[float, int, int] | Non
     raise ValueError(f"mlm_probability needs a mask token, but {store.path} was made with {has}")
 
 
+def warn_of_padding_rows(mixture: Mixture, options: Options) -> None:
+    is_regression = mixture.stores[0].label_type == "float" and options.mlm_probability is None
+    if is_regression and options.fixed_shapes and not options.drop_last:
+        warnings.warn(
+            "fixed_shapes=True fills a short batch with rows labelled -100, which a squared error "
+            "does not ignore. Take the loss over the first len(batch.sample_ids) rows, or set "
+            "drop_last=True",
+            stacklevel=3,
+        )
+
+
 def warn_of_lost_targets(mixture: Mixture, options: Options) -> None:
     if options.overlong != "truncate":
         return

@@ -9,7 +9,7 @@ import torch.distributed
 from varlen import _core
 from varlen.data.loader import state
 from varlen.data.loader.batch import Batch
-from varlen.data.loader.collation import make_collator, warn_of_lost_targets
+from varlen.data.loader.collation import make_collator, warn_of_lost_targets, warn_of_padding_rows
 from varlen.data.loader.mixture import Mixture, Source
 from varlen.data.loader.options import Exhausted, Layout, Options, Overlong, Side, integer
 from varlen.data.loader.planner import Planner, measure
@@ -117,6 +117,7 @@ class Loader:
         self._planner = Planner(self._mixture, self._options)
         self._collator()
         warn_of_lost_targets(self._mixture, self._options)
+        warn_of_padding_rows(self._mixture, self._options)
 
         self._position: tuple[int, ...] = Position()  # After the last batch that the user got.
         self._planned_step: int | None = None  # What the order was made for, in mid-epoch.
@@ -205,8 +206,8 @@ class Loader:
         this_pass = self._pass = (epoch, planned_step)
         stream, process = self._open(position, planned_step), os.getpid()
         try:
-            while taken := stream.take():
-                batch, position = taken
+            while after := stream.take(batch := Batch()):
+                position = after
                 # A newer pass, set_epoch or load_state_dict takes the position over.
                 if self._pass is this_pass:
                     self._position, self._is_used = position, position[0] == epoch

@@ -36,30 +36,15 @@ class Stream:
         """Ends the threads, which write to the lent blocks until then."""
         self._prefetcher.stop()
 
-    def take(self) -> tuple[Batch, tuple[int, ...]] | None:
-        """The next batch and the position after it, or None at the epoch's end."""
+    def take(self, batch: Batch) -> tuple[int, ...] | None:
+        """Fills an empty batch, and returns the position after it, or None at the epoch's end."""
+        if self._transfer is None:
+            return self._prefetcher.take_into(batch)
         filled = self._prefetcher.take(self._lend())
         if filled is None:
             return None
-        batch = Batch()
-        if self._transfer is None:
-            filled.put_tensors(batch)
-        else:
-            batch.update(self._upload(filled, self._transfer))
-        (
-            position,
-            longest,
-            batch.sample_ids,
-            batch.lengths,
-            batch.step_tokens,
-            batch.step_loss_tokens,
-            batch.ends_step,
-        ) = filled.take_facts()
-        batch._loss_positions = batch.pop("loss_positions", None)
-        if "cu_seq_lens_q" in batch:
-            batch["cu_seq_lens_k"] = batch["cu_seq_lens_q"]
-            batch["max_length_q"] = batch["max_length_k"] = longest
-        return batch, position
+        batch.update(self._upload(filled, self._transfer))
+        return filled.finish(batch)
 
     def _lend(self) -> Lent:
         if self._transfer is None:

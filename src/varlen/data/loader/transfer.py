@@ -21,6 +21,7 @@ class Transfer:
             if not torch.cuda.is_available():
                 raise ValueError(f"the device is {self.device}, but torch sees no GPU")
             self._stream = torch.cuda.Stream(self.device)
+            self._copied = torch.cuda.Event()
             self.device = self._stream.device
 
     def block(self, size: int) -> Tensor:
@@ -33,7 +34,8 @@ class Transfer:
         current = torch.cuda.current_stream(self.device)
         with self._stream:
             uploaded = block.to(self.device, non_blocking=True)
-        current.wait_stream(self._stream)
+        self._copied.record(self._stream)
+        self._copied.wait(current)
         uploaded.record_stream(current)
         return uploaded
 
