@@ -275,6 +275,19 @@ def test_crossing_tells_equal_values_of_different_types_apart():
     assert [repr(token.text_id) for token in sent["text"]] == list(map(repr, ids))
 
 
+@pytest.mark.parametrize("edge", [255, 256, 65_535, 65_536, 2**31 - 1, 2**31, -1, -(2**31) - 1])
+def test_no_id_wraps_round_in_a_narrow_array(edge):
+    indexers = {"x": SingleIdTokenIndexer(None, feature_name="text_id")}
+    tokens = [Token(text_id=edge, idx=None), Token(text_id=0, idx=edge), Token(text_id=7, idx=0)]
+    texts = [TextField(tokens, indexers), TextField(tokens[:1], indexers)]
+    sent = [instance["f"] for instance in cross([Instance({"f": field}) for field in texts])]
+    assert batch_of(*sent)["x"]["tokens"].tolist() == [[edge, 0, 7], [edge, 0, 0]]
+    assert sent[0].tokens == tokens
+    pairs = torch.tensor([[edge, 1], [2, 3]])
+    batch = batch_of(TensorField(pairs, -(2**40)), TensorField(pairs[:1], -(2**40)))
+    assert batch.tolist() == [pairs.tolist(), [[edge, 1], [-(2**40)] * 2]]
+
+
 def test_tokens_made_natively_are_plain_tokens_and_are_freed():
     word = "".join(["a", "word"])
     before = sys.getrefcount(word)

@@ -1,4 +1,6 @@
+import itertools
 import multiprocessing
+import os
 import pickle
 import random
 
@@ -63,18 +65,13 @@ def test_each_instance_comes_once_an_epoch(bert, workers, start_method, limit):
     assert vocab.get_vocab_size("tags") == len(hugging_face)
 
 
-# Each spawned worker costs seconds, so those skip the tokenizer and half of the combinations.
-RANK_CASES = [(workers, "fork", limit) for workers in range(3) for limit in (None, 12)]
-RANK_CASES += [(2, "spawn", None), (1, "spawn", 12)]
-
-
-def run_rank(rank, store, bert, results):
+def run_rank(rank, store, bert, start_method, cases, results):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     seen = []
-    for workers, start_method, limit in RANK_CASES:
+    for workers, limit in cases:
         loader = indexed_loader(
             51,
-            NumberReader(bert if start_method == "fork" else None),
+            NumberReader(bert),
             batch_size=4,
             shuffle=True,
             num_workers=workers,
@@ -85,18 +82,34 @@ def run_rank(rank, store, bert, results):
     results.send(seen)
 
 
-def test_two_ranks_share_the_instances(tmp_path, bert):
+MANY_CORES = pytest.mark.skipif(
+    len(os.sched_getaffinity(0)) < 4 and not os.environ.get("VARLEN_SLOW_TESTS"),
+    reason="starts 16 interpreters; VARLEN_SLOW_TESTS=1 runs it on few cores",
+)
+
+
+@pytest.mark.parametrize(
+    ("start_method", "cases"),
+    [
+        ("fork", list(itertools.product([0, 1, 2], [None, 12]))),
+        ("spawn", [(0, None), (0, 12), (1, None)]),
+        pytest.param("spawn", [(1, 12), (2, None), (2, 12)], marks=MANY_CORES),
+    ],
+    ids=["fork", "spawn", "more spawn"],
+)
+def test_two_ranks_share_the_instances(tmp_path, bert, start_method, cases):
+    arguments = tmp_path / "store", bert, start_method, cases
     context = multiprocessing.get_context("fork")
     pipes = [context.Pipe(duplex=False) for _ in range(2)]
     ranks = [
-        context.Process(target=run_rank, args=(rank, tmp_path / "store", bert, pipes[rank][1]))
+        context.Process(target=run_rank, args=(rank, *arguments, pipes[rank][1]))
         for rank in range(2)
     ]
     for process, (_, far) in zip(ranks, pipes, strict=True):
         process.start()
         far.close()
     for rank, (near, _) in enumerate(pipes):
-        assert near.recv() == [[list(range(rank, 51, 2))] * 2] * len(RANK_CASES)
+        assert near.recv() == [[list(range(rank, 51, 2))] * 2] * len(cases)
         ranks[rank].join()
 
 
@@ -330,6 +343,7 @@ def test_cuda_device_with_forked_workers(limit):
     loader = indexed_loader(
         40, batch_size=4, num_workers=2, cuda_device=0, max_instances_in_memory=limit
     )
-    batches = [batch["tensor"] for batch in loader]
-    assert {batch.device for batch in batches} == {torch.device("cuda:0")}
-    assert torch.cat(batches)[:, 0].tolist() == list(range(40))
+    for _ in range(2):  # the second epoch's workers inherit the stream and the pinned memory
+        batches = [batch["tensor"] for batch in loader]
+        assert {batch.device for batch in batches} == {torch.device("cuda:0")}
+        assert torch.cat(batches)[:, 0].tolist() == list(range(40))

@@ -5,6 +5,7 @@ from tests.instances.readers import NumberReader, indexed_loader
 from varlen.instances import (
     Batch,
     ConfigurationError,
+    DatasetReader,
     Instance,
     LanguageModelingDataCollator,
     ListField,
@@ -102,6 +103,29 @@ def test_a_batch_is_hugging_faces(model):
     mask = torch.arange(ids.shape[1]) < torch.tensor([[len(rows[0])], [len(rows[1])]])
     torch.testing.assert_close(got, {"token_ids": ids, "mask": mask, "type_ids": ids * 0})
     assert vocab.get_token_to_index_vocabulary("tags") == tokenizer.tokenizer.get_vocab()
+
+
+@pytest.mark.parametrize("kind", ["single", "pair", "bare"])
+@pytest.mark.parametrize("limit", [None, 6])
+def test_tokens_from_a_worker_are_indexed_alike(bert, kind, limit):
+    tokenizer = PretrainedTransformerTokenizer(bert, add_special_tokens=False)
+    first, second = tokenizer.tokenize(TEXT), tokenizer.tokenize("Why?")
+    other = {"single": second, "pair": tokenizer.add_special_tokens(first, second)}
+    indexers = {"x": PretrainedTransformerIndexer(bert, max_length=limit)}
+
+    class Reader(DatasetReader):
+        def _read(self, texts):
+            return [Instance({"text": TextField(tokens)}) for tokens in texts]
+
+        def apply_token_indexers(self, instance):
+            instance["text"].token_indexers = indexers
+
+    texts = [first, other.get(kind, [Token("a")]), []]
+    here, sent = (indexed_loader(texts, Reader(), batch_size=3, num_workers=n) for n in (0, 1))
+    torch.testing.assert_close(list(sent), list(here))
+    assert [repr(one["text"]._indexed_tokens) for one in sent.iter_instances()] == [
+        repr(one["text"]._indexed_tokens) for one in here.iter_instances()
+    ]
 
 
 def test_max_length_folds(bert):

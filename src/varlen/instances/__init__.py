@@ -26,7 +26,13 @@ from varlen.instances.pretrained_indexers import (
     PretrainedTransformerMismatchedIndexer,
 )
 from varlen.instances.pretrained_tokenizer import PretrainedTransformerTokenizer
-from varlen.instances.reader import DatasetReader, DistributedInfo, WorkerInfo
+from varlen.instances.reader import (
+    DatasetReader,
+    DatasetReaderInput,
+    DistributedInfo,
+    PathOrStr,
+    WorkerInfo,
+)
 from varlen.instances.samplers import BatchSampler, BucketBatchSampler, MaxTokensBatchSampler
 from varlen.instances.table import Batch, TensorDict
 from varlen.instances.tokenizers import CharacterTokenizer, Tokenizer, WhitespaceTokenizer
@@ -49,6 +55,7 @@ __all__ = [
     "DataCollator",
     "DataLoader",
     "DatasetReader",
+    "DatasetReaderInput",
     "DefaultDataCollator",
     "DistributedInfo",
     "Field",
@@ -63,6 +70,7 @@ __all__ = [
     "MetadataField",
     "MultiLabelField",
     "MultiProcessDataLoader",
+    "PathOrStr",
     "PretrainedTransformerIndexer",
     "PretrainedTransformerMismatchedIndexer",
     "PretrainedTransformerTokenizer",

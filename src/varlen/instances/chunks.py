@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from varlen.instances.fields.text import PackedIds, TextField
+from varlen.instances.fields.text import TextField
 from varlen.instances.instance import Instance
-from varlen.instances.tokens import PackedTokens, Token, TokenBlock
+from varlen.instances.tokens import PackedIds, PackedTokens, Token, TokenBlock
 
 _HEADER = struct.Struct("QQ")  # the sizes of the buffer and of the block's pickle
 _ALIGNMENT = 16

@@ -34,6 +34,16 @@ def concatenate(sequences: Sequence[Any], dtype: DTypeLike, item: tuple[int, ...
     return np.fromiter(itertools.chain.from_iterable(filled), dtype).reshape(-1, *item)
 
 
+def _narrowed(values: NDArray[Any]) -> NDArray[Any]:
+    """int64 in fewer bytes where it fits: a shuffled batch mostly waits for its rows to arrive."""
+    if values.dtype == np.int64:
+        least, most = values.min(initial=0), values.max(initial=0)
+        for dtype in np.uint16, np.int32:
+            if np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max:
+                return values.astype(dtype)
+    return values
+
+
 class Fixed:
     """Rows of one shape."""
 
@@ -55,8 +65,8 @@ class Padded:
         if values.dtype.kind in "bi" and (values == values[:1]).all():
             values, stops = values[: lengths.max(initial=0)].copy(), lengths
         bounds = np.stack([stops - lengths, stops], axis=1)
-        row_bytes = values.itemsize * math.prod(self._item)
-        self._rows = _core.PaddedRows(values, row_bytes, bounds, np.full(1, fill, values.dtype))
+        fills = np.full(1, fill, self._dtype)
+        self._rows = _core.PaddedRows(_narrowed(values), math.prod(self._item), bounds, fills)
 
     def gather(self, ids: Ids) -> NDArray[Any]:
         width = max(self._rows.longest(ids), self._min_width)

@@ -9,7 +9,7 @@ import numpy as np
 from varlen.instances.errors import ConfigurationError
 from varlen.instances.indexers import IndexedTokenList, TokenIndexer
 from varlen.instances.pretrained_tokenizer import PretrainedTransformerTokenizer
-from varlen.instances.tokens import Token, attribute
+from varlen.instances.tokens import PackedTokens, Token, attribute, repeated
 from varlen.instances.vocabulary import AnyPath, Counts, Vocabulary
 
 
@@ -46,6 +46,14 @@ class PretrainedTransformerIndexer(TokenIndexer):
         self, tokens: Sequence[Token], vocabulary: Vocabulary
     ) -> IndexedTokenList:
         self._offer_vocabulary(vocabulary)
+        if type(tokens) is PackedTokens and self._max_length is None:
+            packed: dict[str, Any] = {
+                "token_ids": tokens.ids("text_id"),
+                "mask": repeated(np.True_, len(tokens)),
+                "type_ids": tokens.ids("type_id"),
+            }
+            if packed["token_ids"] is not None and packed["type_ids"] is not None:
+                return packed
         ids, types = attribute(tokens, "text_id"), attribute(tokens, "type_id")
         if None in ids:
             look_up = self._tokenizer.convert_tokens_to_ids

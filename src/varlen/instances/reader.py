@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -11,16 +12,22 @@ from varlen.instances.instance import Instance
 from varlen.instances.subclassing import Registrable
 
 T = TypeVar("T")
+PathOrStr = os.PathLike[str] | str
+DatasetReaderInput = PathOrStr | list[PathOrStr] | dict[str, PathOrStr]
 
 
 @dataclasses.dataclass(frozen=True)
 class WorkerInfo:
+    """Which of a loader's workers this is: `files[info.id :: info.num_workers]` is its share."""
+
     num_workers: int
     id: int
 
 
 @dataclasses.dataclass(frozen=True)
 class DistributedInfo:
+    """Which rank this is: `files[info.global_rank :: info.world_size]` is its share."""
+
     world_size: int
     global_rank: int
 

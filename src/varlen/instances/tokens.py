@@ -50,16 +50,26 @@ def make_tokens(count: int, **attributes: Any) -> list[Token]:
     return _core.make_records(Token, count, _ATTRIBUTES | attributes)
 
 
+class PackedIds(np.ndarray):  # type: ignore[type-arg]
+    """An array that stands for an indexer's list, as opposed to one that the indexer made."""
+
+    __slots__ = ()
+
+
 class TokenBlock:
-    """Many tokens, as each attribute's distinct values and one code for each token."""
+    """Many tokens, as one array for each attribute: its integers, or codes for its values."""
 
     def __init__(self, tokens: list[Token]) -> None:
+        self.integers: dict[str, NDArray[Any]] = {}  # signed only if there is a None, which is -1
         self.values: dict[str, NDArray[np.object_]] = {}
         self.codes: dict[str, NDArray[Any]] = {}  # left out where all tokens agree
-        records = tuple(tokens)
+        records, codes = tuple(tokens), np.empty(len(tokens), np.int32)
         for name in _ATTRIBUTES:
-            codes = np.empty(len(records), np.int32)
-            values = _core.encode_slot(Token, name, records, codes)
+            values: Any = _core.encode_slot(Token, name, records, codes)
+            if values is None:
+                extremes = map(np.min_scalar_type, (codes.min(), codes.max()))
+                self.integers[name] = codes.astype(np.result_type(*extremes))
+                continue
             self.values[name] = np.fromiter(values, object, len(values))
             if len(values) > 1:
                 self.codes[name] = codes.astype(np.min_scalar_type(len(values)))
@@ -73,7 +83,24 @@ class PackedTokens(Sequence[Token]):
     def __init__(self, block: TokenBlock, start: int, stop: int) -> None:
         self._block, self._start, self._stop = block, start, stop
 
+    def ids(self, name: str) -> PackedIds | None:
+        """The attribute as an array, if it is known to be all integers."""
+        if (integers := self._block.integers.get(name)) is not None:
+            if integers.dtype.kind != "u":
+                return None
+            return integers[self._start : self._stop].view(PackedIds)
+        first = self._block.values[name][0]
+        if name in self._block.codes or type(first) is not int or not 0 <= first < 256:
+            return None
+        return repeated(np.uint8(first), len(self))
+
     def attribute(self, name: str) -> list[Any]:
+        if (integers := self._block.integers.get(name)) is not None:
+            run = integers[self._start : self._stop]
+            listed: list[Any] = run.tolist()
+            for at in np.flatnonzero(run < 0).tolist():
+                listed[at] = None
+            return listed
         values, codes = self._block.values[name], self._block.codes.get(name)
         found: list[Any] = (
             values.tolist() * len(self)
@@ -93,6 +120,12 @@ class PackedTokens(Sequence[Token]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)  # or a copy of one text would drag the whole block along
+
+
+def repeated(value: np.generic, count: int) -> PackedIds:
+    ids = PackedIds(count, value.dtype)
+    ids.fill(value)
+    return ids
 
 
 def attribute(tokens: Sequence[Token], name: str) -> list[Any]:

@@ -72,6 +72,8 @@ class _JobPickler(ForkingPickler):
 
 
 def work(parcel: Parcel, info: WorkerInfo, data: Connection, control: Connection) -> None:
+    # A collection would copy every page inherited from the parent, and free its CUDA tensors.
+    gc.freeze()
     # Ctrl-C reaches the whole process group. It is for the parent to answer, with SIGTERM, which
     # lets the reader's `finally` blocks run.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -82,7 +84,6 @@ def work(parcel: Parcel, info: WorkerInfo, data: Connection, control: Connection
     torch.set_num_threads(1)
     try:
         job = parcel.job or pickle.loads(control.recv_bytes())
-        gc.freeze()  # collections would visit, and so copy, every page inherited from the parent
         _seed(job.seed)
         job.reader._set_worker_info(info)
         job.reader._set_distributed_info(job.rank)

@@ -2,7 +2,6 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from varlen.instances.columns import Column, Group
@@ -10,7 +9,7 @@ from varlen.instances.errors import ConfigurationError
 from varlen.instances.fields.field import Lengths, SequenceField, indexed
 from varlen.instances.indexers import IndexedTokenList, TokenIndexer
 from varlen.instances.subclassing import overrides
-from varlen.instances.tokens import PackedTokens, Token
+from varlen.instances.tokens import PackedIds, PackedTokens, Token
 from varlen.instances.vocabulary import Counts, Vocabulary
 
 TextFieldTensors = dict[str, dict[str, torch.Tensor]]
@@ -168,9 +167,3 @@ class TextField(SequenceField[TextFieldTensors]):
                 return None
             columns[name] = column
         return Group(columns)
-
-
-class PackedIds(np.ndarray):  # type: ignore[type-arg]
-    """An array that stands for an indexer's list, as opposed to one that the indexer made."""
-
-    __slots__ = ()
