@@ -3,6 +3,7 @@ torch and transformers already."""
 
 import multiprocessing
 import os
+import sys
 import time
 
 import torch
@@ -68,6 +69,17 @@ def wait_for_step(out, step, running):
 def write_config(folder, config):
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     return folder / "config.yaml"
+
+
+def torchrun(ranks, *args):
+    """The command line that runs `varlen *args` on this machine's loopback interface."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
+    return [*launcher, *meeting, "--local-addr=127.0.0.1", "-m", "varlen", *args]
+
+
+def on_loopback():
+    return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def train_command(*args):

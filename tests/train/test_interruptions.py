@@ -94,10 +94,7 @@ def test_a_rank_that_dies_or_hangs_ends_the_job_with_a_message(store, tmp_path, 
 def test_ranks_train_under_torchrun_and_end_with_it(store, reference, tmp_path):
     out = tmp_path / "out"
     path = jobs.write_config(tmp_path, config_for(store.path, out, steps=10_000))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*torchrun, *loopback, "-m", "varlen", "train", path]
-    with subprocess.Popen(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}) as launcher:
+    with subprocess.Popen(jobs.torchrun(2, "train", path), env=jobs.on_loopback()) as launcher:
         try:
             jobs.wait_for_step(out, 5, lambda: launcher.poll() is None)
             ranks = psutil.Process(launcher.pid).children()

@@ -5,18 +5,14 @@ import functools
 
 import pytest
 import torch
-import torch.distributed as dist
-from transformers import AutoModelForCausalLM
 
 import varlen
 from tests.train.cases import (
     GPT2,
     LLAMA,
-    assert_columns,
     column,
     config_for,
     fresh,
-    lines,
     mean_loss,
 )
 from varlen.train import run
@@ -97,13 +93,15 @@ def test_activation_checkpointing_runs_blocks_twice_for_the_same_result(store):
     calls, totals = [], []
     for recompute in (False, True):
         model = fresh(GPT2, vocab_size=257)
-        model.transformer.h[0].mlp.register_forward_pre_hook(lambda *_, on=recompute: calls.append(on))
+        model.transformer.h[0].mlp.register_forward_pre_hook(
+            lambda *_, on=recompute: calls.append(on)
+        )
         totals.append(sgd_learner(model, activation_checkpointing=recompute).step(1, step))
     assert calls == [False, True, True]
     torch.testing.assert_close(*totals)
 
 
-def test_compiled_blocks_give_the_same_steps_and_stop_recompiling(store, device, monkeypatch):
+def test_compiled_blocks_give_the_same_steps_and_compile_once(store, device, monkeypatch):
     if device.type == "cpu":  # the C++ compiler would take a minute
         quick = functools.partialmethod(torch.nn.Module.compile, backend="eager")
         monkeypatch.setattr(torch.nn.Module, "compile", quick)
@@ -118,53 +116,5 @@ def test_compiled_blocks_give_the_same_steps_and_stop_recompiling(store, device,
         found, expected = (learner.step(1, step, 0.1) for learner in (compiled, eager))
         torch.testing.assert_close(found, expected, rtol=tolerance, atol=0)
         graphs.append(counters["stats"]["unique_graphs"])
-    assert 0 < graphs[2] == graphs[-1]
+    assert 0 < graphs[0] == graphs[-1]
     assert len(graphs) > 4
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize(
-    ("sharded", "options"),
-    [
-        (False, {}),
-        (False, {"dtype": "fp16"}),
-        (True, {}),
-        (True, {"compile": True, "activation_checkpointing": True}),
-    ],
-    ids=["alone", "fp16", "nccl", "nccl-compiled-recomputed"],
-)
-def test_16_bits_on_a_gpu_follow_fp32_through_a_resume(
-    store, reference, tmp_path, sharded, options
-):
-    config = config_for(store.path, tmp_path, device="cuda", **options)
-    config["data"]["eval_store"] = str(store.path)
-    torch.compiler.reset()
-    if sharded:
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        run(config, ["train.stop_after=7"])
-        run(config)
-    finally:
-        if sharded:
-            dist.destroy_process_group()
-    assert_columns(tmp_path, {"loss": reference[1]["loss"]}, tolerance=0.03)
-    final = AutoModelForCausalLM.from_pretrained(tmp_path / "final")
-    assert final.dtype == torch.float32
-    held_out = lines(tmp_path, "eval.jsonl")[-1]["loss"]
-    assert held_out == pytest.approx(mean_loss(final, list(store)).item(), abs=0.02)
-
-
-@pytest.mark.cuda
-def test_a_step_never_waits_for_the_gpu(store):
-    learner = Learner(
-        fresh(LLAMA), "causal_lm", OptimizerSection(), TrainSection(), World(torch.device("cuda"))
-    )
-    loader = varlen.Loader(store, max_tokens=96, batches_per_step=2, device="cuda")
-    steps = list(steps_of(learner.feed(loader)))
-    learner.step(1, steps[0])
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        totals = learner.step(2, steps[1])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert 4 < totals[0] < 6

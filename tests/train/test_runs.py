@@ -210,9 +210,9 @@ def test_gsm8k_in_gpt2s_ids_trains_a_fresh_model(gsm8k, hub, tmp_path):
 def test_the_example_lowers_gsm8ks_test_loss(gsm8k, hub, tmp_path, request):
     hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     held_out = tmp_path / "test.jsonl"
-    held_out.write_text("".join((gsm8k / "test.jsonl").read_text().splitlines(True)[:24]))
+    held_out.write_text("".join((gsm8k / "test.jsonl").read_text().splitlines(True)[:32]))
     overrides = [f"data.files={gsm8k / 'train.jsonl'}", f"data.eval_files={held_out}"]
-    overrides += ["data.max_tokens=768", "data.batches_per_step=1", "train.steps=10"]
+    overrides += ["data.max_tokens=768", "data.batches_per_step=1", "train.steps=12"]
     example = request.config.rootpath / "examples" / "gsm8k.yaml"
     out = run(example, [*overrides, f"train.out={tmp_path / 'out'}"]).out
     before, after = (line["loss"] for line in lines(out, "eval.jsonl"))
@@ -220,5 +220,4 @@ def test_the_example_lowers_gsm8ks_test_loss(gsm8k, hub, tmp_path, request):
     question = json.loads(held_out.read_text().splitlines()[0])["question"] + "\n"
     write = transformers.pipeline("text-generation", out / "final", device="cpu")
     answer = write(question, max_new_tokens=48, do_sample=False, return_full_text=False)
-    print(answer)
     assert re.search(r"\d", answer[0]["generated_text"])

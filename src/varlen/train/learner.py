@@ -63,7 +63,7 @@ class Learner:
             _recompute_blocks(model)
         if train.compile:
             for block in transformer_blocks(model):
-                block.compile()
+                block.compile(dynamic=True)  # else each new kind of size compiles it again
         self.weights = self._place_weights()
         self._trained = [p for p in self.weights.masters.values() if p.requires_grad]
         self.optimizer = _make_optimizer(self._trained, optimizer)

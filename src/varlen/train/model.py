@@ -91,7 +91,11 @@ def _stock_model(section: ModelSection, stores: Stores, with_weights: bool) -> t
         # A head that was made for other labels is replaced.
         relabel = task not in LANGUAGE_TASKS
         # Kernels from the hub would be on this rank alone, and in the place of ours.
-        keywords = {"dtype": torch.float32, "ignore_mismatched_sizes": relabel, "use_kernels": False}
+        keywords = {
+            "dtype": torch.float32,
+            "ignore_mismatched_sizes": relabel,
+            "use_kernels": False,
+        }
         return auto.from_pretrained(section.name, config=config, **keywords), task
     return auto.from_config(config, dtype=torch.float32), task
 
