@@ -50,10 +50,11 @@ lint: build .venv/lint.group  ## Run ruff, mypy, import-linter, clang-format and
 	@$(CLANG_FORMAT) --dry-run --Werror $(NATIVE)
 	.ci/tidy
 
-format: .venv/lint.group  ## Format all code
+format: build .venv/lint.group  ## Format all code, and rewrite docs/api.md
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 	@$(CLANG_FORMAT) -i $(NATIVE)
+	$(BIN)/python scripts/api_reference.py
 
 bench: build .venv/test.group .venv/bench.group  ## Run the benchmarks; ONLY="ragged loader" picks some
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -24,7 +24,9 @@ def page_id(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=page_id)
 def test_examples_run(page, tmp_path, monkeypatch, hub):
     text = page.read_text()
-    for name in set(re.findall(r"(?:openai-community|HuggingFaceTB|google-bert)/[\w.-]*\w", text)):
+    for name in set(
+        re.findall(r"(?:openai-community|HuggingFaceTB|google-bert|distilbert)/[\w.-]*\w", text)
+    ):
         hub(name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
