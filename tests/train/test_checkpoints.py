@@ -32,6 +32,14 @@ def test_the_last_few_are_kept_without_pickles(stopped):
     assert files == ["manifest.json", "shard-00000.safetensors"]
 
 
+def test_every_file_of_a_run_follows_the_umask(config, tmp_path):
+    run(config, ["train.stop_after=null"])
+    (plain := tmp_path / "plain").touch()
+    weights = list(tmp_path.rglob("*.safetensors"))
+    assert {path.parent.parent.name for path in weights} == {"checkpoints", tmp_path.name}
+    assert {path.stat().st_mode for path in weights} == {plain.stat().st_mode}
+
+
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 def test_a_run_with_dropout_resumes_bit_for_bit(store, tmp_path, dtype):
     run(config_for(store.path, tmp_path / "whole", GPT2, steps=4, dtype=dtype))

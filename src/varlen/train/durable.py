@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all, also after a power cut."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -21,8 +22,12 @@ def flush(path: Path) -> None:
 def publish(path: Path) -> None:
     """Moves the draft of `path` into place."""
     draft = draft_of(path)
-    for written in [*draft.rglob("*"), draft]:
+    for written in draft.rglob("*"):
+        if written.is_file():  # safetensors ignores the umask, and shuts out all other users
+            with contextlib.suppress(OSError):  # some network disks have no modes
+                written.chmod(draft.stat().st_mode & 0o666)
         flush(written)
+    flush(draft)
     if draft.is_dir():
         remove_folder(path)
     draft.replace(path)
