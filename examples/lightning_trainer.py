@@ -29,6 +29,13 @@ class LanguageModel(lightning.LightningModule):
         self.loader.set_epoch(self.current_epoch)
         return self.loader
 
+    def on_train_start(self):
+        # Resumed after an epoch's last batch, Lightning 2.6 never counts the next epoch as begun.
+        # A second resume within that epoch would then drop the loader's state and repeat samples.
+        loop = self.trainer.fit_loop
+        if loop.restarted_mid_epoch and loop.epoch_loop.batch_progress.is_last_batch:
+            loop.reset_restart_stage()
+
     def on_before_batch_transfer(self, batch, dataloader_idx):
         # On GPUs, DistributedDataParallel rebuilds the dict, which drops its attributes.
         return {**batch, "num_items_in_batch": max(batch.step_loss_tokens, 1)}
