@@ -31,12 +31,11 @@ std::optional<Rows> rows_of(const Grid& grid, int operands) {
 
 template <class T, class Pass>
 struct Launch {
-  static constexpr int kPacks = Pass::kIn <= 2 ? 2 : 1;
-
   static void run(const CudaScope& scope, const Grid& grid, const Parameters& parameters,
                   uint32_t block) {
     const Pass pass(parameters);
     if constexpr (sizeof(T) < 8) {
+      constexpr int kPacks = Pass::kIn <= 2 ? 2 : 1;
       if (const auto rows = rows_of(grid, Pass::kOut + Pass::kIn)) {
         return scope.launch(elementwise_rows<T, Pass, kPacks>, ceil_div(grid.packs, block * kPacks),
                             block, 0, *rows, pass);
