@@ -240,17 +240,15 @@ def main() -> None:
         names, labels = (SHOWN, ["bf16"]) if ON_GPU else (CHOSEN, list(DTYPES))
         against_torch("small", IN_CACHE, names, labels, every_row)
 
-    # Compiling takes most of a GPU's run. It goes on meanwhile, in processes that use the GPU only
-    # for moments, which the choice of the best turn leaves out.
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    workers = max(1, len(os.sched_getaffinity(0)) // 2)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as processes:
-        compiling = processes.map(precompile, fused_cases() if ON_GPU and "fused" in only else [])
-        if "out-of-cache" in only:  # A CPU would take minutes over them all.
-            names = CHOSEN if ON_GPU or every_row else SHOWN
-            against_torch("large", OUT_OF_CACHE, names, list(DTYPES), every_row)
-        list(compiling)
+    if "out-of-cache" in only:  # A CPU would take minutes over them all.
+        names = CHOSEN if ON_GPU or every_row else SHOWN
+        against_torch("large", OUT_OF_CACHE, names, list(DTYPES), every_row)
     if "fused" in only:
+        if ON_GPU:  # Compiling would take most of the run.
+            os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+            workers = max(1, len(os.sched_getaffinity(0)) // 2)
+            with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as processes:
+                list(processes.map(precompile, fused_cases()))
         against_fused(fused_cases())
 
 

@@ -46,14 +46,15 @@ VARLEN_INLINE V fitted_log1p(V x) {
 }
 
 // 1 + x times this is (a + 2) Φ(-a) exp(a² / 2), in x = a / (a + 2), on [0, 0.879].
-// Relative error: 3.4e-05 for 16 bits, 6.8e-08 for float.
+// Relative error: 3.4e-05 for 16 bits, 5.9e-09 for float.
 template <class T, Lane V>
 VARLEN_INLINE V fitted_gelu_value(V x) {
   if constexpr (sizeof(T) == 2) {
     return polynomial(x, -0.597370923, -0.167362377, -0.033274468, 0.349170268, -0.15187037);
   } else {
-    return polynomial(x, -0.595776677, -0.191267058, 0.0816970915, 0.125104025, -0.0143210897,
-                      0.0746754408, -0.0564078279, -0.0759658441, 0.0512434579);
+    return polynomial(x, -0.595769703, -0.191501081, 0.0841776952, 0.115217194, -0.0156377349,
+                      0.221003965, -0.610052109, 0.949337423, -1.00588691, 0.581348538,
+                      -0.133294076);
   }
 }
 

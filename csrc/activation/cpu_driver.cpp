@@ -158,7 +158,9 @@ class Walk {
 };
 
 Runner runner_for(const Op& op, const Layout& layout, const Tuning& tuning) {
-  if (layout.itemsize == 2 && (tuning.table == 0 ? layout.numel >= kTableFrom : tuning.table > 0)) {
+  // Sixteen lanes compute a result sooner than one lane looks it up.
+  const bool pays = layout.numel >= kTableFrom && cpu_level() != CpuLevel::avx512;
+  if (layout.itemsize == 2 && (tuning.table == 0 ? pays : tuning.table > 0)) {
     if (const auto runner = table_runner(op)) return *runner;
   }
   return {with_cpu_level([&](auto level) { return find_run_kernel<level()>(op); }), &op.parameters};

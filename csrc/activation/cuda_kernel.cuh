@@ -64,9 +64,8 @@ struct alignas(kPackBytes) Pack {
     *this = reinterpret<Pack>(*static_cast<const uint4*>(source));
   }
 
-  // An intrinsic, because nvcc may split a plain store of 16 bytes.
   __device__ __forceinline__ void store(void* target) const {
-    __stwb(static_cast<uint4*>(target), reinterpret<uint4>(*this));
+    store_words(target, reinterpret<uint4>(*this));
   }
 
   // The first `count` elements, at least one.

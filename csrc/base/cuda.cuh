@@ -14,6 +14,20 @@ inline void check_cuda(cudaError_t status, const char* what) {
   if (status != cudaSuccess) fail<std::runtime_error>(what, ": ", cudaGetErrorString(status));
 }
 
+// One store of 16 bytes: nvcc may split a plain one. kStreaming has the caches drop them first.
+template <bool kStreaming = false>
+__device__ __forceinline__ void store_words(void* target, uint4 words) {
+  if constexpr (kStreaming) {
+    asm("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.x), "r"(words.y),
+        "r"(words.z), "r"(words.w)
+        : "memory");
+  } else {
+    asm("st.global.wb.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.x), "r"(words.y),
+        "r"(words.z), "r"(words.w)
+        : "memory");
+  }
+}
+
 // Makes a tensor's device the current one for a scope, and launches on torch's stream for it.
 class CudaScope {
  public:

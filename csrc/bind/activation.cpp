@@ -1,5 +1,6 @@
 #include "activation/activation.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
 #include <cmath>
@@ -139,7 +140,7 @@ nb::object result_of(Items inputs, std::string_view name, nb::handle parameters,
   return result;
 }
 
-nb::object value(nb::handle x, std::string_view name, nb::handle parameters, nb::handle tuning) {
+TensorObject value(nb::handle x, std::string_view name, nb::handle parameters, nb::handle tuning) {
   PyObject* input = x.ptr();
   return result_of<Mode::forward>({&input, 1}, name, parameters, tuning);
 }
@@ -147,19 +148,19 @@ nb::object value(nb::handle x, std::string_view name, nb::handle parameters, nb:
 // The commonest calls, with no Python between the routing, the allocation and the kernel. For any
 // other it gives None: the full route then knows what to do, or fails in its own words.
 template <Mode kMode>
-nb::object result_if_direct(nb::handle tensors, std::string_view name, nb::handle parameters,
-                            nb::handle tuning) {
+std::optional<TensorObject> result_if_direct(nb::handle tensors, std::string_view name,
+                                             nb::handle parameters, nb::handle tuning) {
   const Items inputs = items_of(tensors, kMaxTensors);
-  if (inputs.empty() || !are_direct_if_viewable(inputs)) return nb::none();
+  if (inputs.empty() || !are_direct_if_viewable(inputs)) return std::nullopt;
   try {
     return result_of<kMode>(inputs, name, parameters, tuning);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    return nb::none();
+    return std::nullopt;
   } catch (const nb::builtin_exception&) {
-    return nb::none();
+    return std::nullopt;
   } catch (const std::invalid_argument&) {
-    return nb::none();
+    return std::nullopt;
   }
 }
 

@@ -14,8 +14,8 @@ int64_t row_stride(const TensorView& tensor, int64_t row_bytes) {
 }
 
 // `y` is None unless the kind takes two tensors. `longest` is at least the longest length.
-nb::object fold_rows(nb::handle x_tensor, nb::handle y_tensor, const TensorView& offsets,
-                     int64_t longest, int code) {
+TensorObject fold_rows(nb::handle x_tensor, nb::handle y_tensor, const TensorView& offsets,
+                       int64_t longest, int code) {
   require(code >= 0 && code <= static_cast<int>(FoldKind::log_softmax_grad), "bad kind of fold");
   const auto kind = static_cast<FoldKind>(code);
   Held x(x_tensor);

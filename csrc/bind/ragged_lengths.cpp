@@ -40,11 +40,11 @@ void list_sizes(const nb::list& sequences, const TensorView& sizes, std::string_
   }
 }
 
-nb::object to_device(const TensorView& values, nb::handle gpu) {
+TensorObject to_device(const TensorView& values, nb::handle gpu) {
   return upload(integers_of(values), gpu).object;
 }
 
-nb::object offsets_of(nb::handle sizes_tensor, int64_t rows) {
+TensorObject offsets_of(nb::handle sizes_tensor, int64_t rows) {
   const Held sizes(sizes_tensor);
   measure_sizes(sizes.view, rows, "Ragged");
   const Held offsets = new_integers(sizes, sizes.view.shape[0] + 1);
@@ -59,14 +59,14 @@ int64_t find_short(const TensorView& sizes, int64_t bound) {
   return found == lengths.end() ? -1 : found - lengths.begin();
 }
 
-nb::object batch_sizes_of(nb::handle sizes_tensor) {
+TensorObject batch_sizes_of(nb::handle sizes_tensor) {
   const Held sizes(sizes_tensor);
   const Held batch_sizes = new_integers(sizes, measure(integers_of(sizes.view)).longest);
   write_batch_sizes(integers_of(sizes.view), integers_of(batch_sizes.view));
   return batch_sizes.object;
 }
 
-nb::object invert(nb::handle permutation_tensor) {
+TensorObject invert(nb::handle permutation_tensor) {
   const Held permutation(permutation_tensor);
   const Integers indices = integers_of(permutation.view);
   require_permutation(indices, std::ssize(indices), "indices");
@@ -77,11 +77,11 @@ nb::object invert(nb::handle permutation_tensor) {
 
 // Checks a PackedSequence, and returns its lengths and ranks. Without `unsort`, or without indices,
 // they are those of the sorted batch.
-std::pair<nb::object, nb::object> unpack_sizes(nb::handle batch_sizes_tensor,
-                                               std::optional<int64_t> rows,
-                                               const std::optional<TensorView>& sorted,
-                                               const std::optional<TensorView>& unsorted,
-                                               bool unsort, std::string_view caller) {
+std::pair<TensorObject, TensorObject> unpack_sizes(nb::handle batch_sizes_tensor,
+                                                   std::optional<int64_t> rows,
+                                                   const std::optional<TensorView>& sorted,
+                                                   const std::optional<TensorView>& unsorted,
+                                                   bool unsort, std::string_view caller) {
   return on_behalf_of(caller, [&] {
     const Held batch_sizes(batch_sizes_tensor);
     const int64_t count = count_packed(integers_of(batch_sizes.view), rows);
@@ -106,7 +106,7 @@ std::pair<nb::object, nb::object> unpack_sizes(nb::handle batch_sizes_tensor,
   });
 }
 
-nb::object runs_of(const TensorView& mask, nb::handle sizes_tensor) {
+TensorObject runs_of(const TensorView& mask, nb::handle sizes_tensor) {
   const Held sizes(sizes_tensor);
   const std::span<int64_t> counts = integers_of(sizes.view);
   require(!mask.device.cuda && mask.itemsize == 1 && mask.ndim() == 2 && mask.is_contiguous() &&

@@ -43,7 +43,7 @@ Route parse_route(Integers fields) {
 }
 
 std::vector<Held> hold_pieces(const nb::list& tensors) {
-  require(tensors.size() > 0, "expected at least one sequence");
+  require(nb::len(tensors) > 0, "expected at least one sequence");
   std::vector<Held> pieces;
   pieces.reserve(tensors.size());
   const nb::str dtype("dtype");
@@ -109,10 +109,10 @@ void set_fill(RowMap& map, nb::handle value, const Held& like) {
 // `source` is a tensor, or with kPieces a list of the pieces of a catted batch. Without `sizes`,
 // each piece is one sequence.
 template <bool kPieces>
-nb::object move_rows(nb::handle source, const std::optional<TensorView>& sizes,
-                     const std::optional<TensorView>& ranks,
-                     const std::optional<TensorView>& chosen, const std::vector<int64_t>& fields,
-                     std::optional<int64_t> extent, nb::handle fill, std::string_view caller) {
+TensorObject move_rows(nb::handle source, const std::optional<TensorView>& sizes,
+                       const std::optional<TensorView>& ranks,
+                       const std::optional<TensorView>& chosen, const std::vector<int64_t>& fields,
+                       std::optional<int64_t> extent, nb::handle fill, std::string_view caller) {
   return on_behalf_of(caller, [&] {
     Route route = parse_route(fields);
     const int leading = leading_dims(route.source());
@@ -145,7 +145,7 @@ nb::object move_rows(nb::handle source, const std::optional<TensorView>& sizes,
   });
 }
 
-nb::object slice_sizes(nb::handle sizes_tensor, const std::vector<int64_t>& fields) {
+TensorObject slice_sizes(nb::handle sizes_tensor, const std::vector<int64_t>& fields) {
   const Held sizes(sizes_tensor);
   const Slice slice = parse_route(fields).slice;
   const Held result = new_tensor(sizes, sizes.view.shape);
@@ -154,7 +154,7 @@ nb::object slice_sizes(nb::handle sizes_tensor, const std::vector<int64_t>& fiel
   return result.object;
 }
 
-nb::object broadcast_rows(nb::handle values_tensor, const TensorView& offsets, int64_t rows) {
+TensorObject broadcast_rows(nb::handle values_tensor, const TensorView& offsets, int64_t rows) {
   Held values(values_tensor);
   require(values.view.ndim() > 0, "expected a tensor of at least 1 dimension");
   values.make_dense(1);

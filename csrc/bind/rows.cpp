@@ -27,11 +27,13 @@ template <class Read>
 Parsed parse(const Read& read) {
   Rows rows = without_gil(read);
   std::vector<Column> columns;
+  columns.reserve(rows.columns.size());
   for (Cells& cells : rows.columns) {
     columns.emplace_back(to_array(std::move(cells.kinds)), to_array(std::move(cells.offsets)),
                          to_array(std::move(cells.bytes)));
   }
   std::vector<Bad> bad;
+  bad.reserve(rows.bad.size());
   for (BadRow& row : rows.bad) bad.emplace_back(row.line, std::move(row.cause));
   return {std::move(columns),
           to_array(std::move(rows.lines)),

@@ -87,8 +87,10 @@ nb::object host_tensor(std::shared_ptr<void> data, DType dtype, std::span<const 
     std::array<int64_t, 2> strides;
     std::shared_ptr<void> data;
   };
-  auto* held = new Held{
-      {}, {shape.front(), shape.back()}, {shape.size() == 2 ? shape[1] : 1, 1}, std::move(data)};
+  auto* held = new Held;
+  held->shape = {shape.front(), shape.back()};
+  held->strides = {shape.size() == 2 ? shape[1] : 1, 1};
+  held->data = std::move(data);
   const DLDataType type{static_cast<uint8_t>(dtype == DType::f32 ? kDLFloat : kDLInt),
                         static_cast<uint8_t>(dtype == DType::i64 ? 64 : 32), 1};
   held->managed = {

@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <utility>
+
 #include "base/tensor.h"
 
 namespace varlen {
@@ -12,6 +14,12 @@ TensorView view_of(nanobind::handle tensor);
 
 // As view_of, but a failure is `false` and leaves no Python error set.
 bool try_view_of(nanobind::handle tensor, TensorView& view) noexcept;
+
+// A tensor that is returned to Python: any object, but named in the type stub.
+struct TensorObject : nanobind::object {
+  static constexpr auto Name = nanobind::detail::const_name("torch.Tensor");
+  TensorObject(nanobind::object tensor) : object(std::move(tensor)) {}
+};
 
 }  // namespace varlen
 

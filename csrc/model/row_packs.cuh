@@ -37,12 +37,11 @@ struct Pack {
 #pragma unroll
     for (int i = 0; i < N; ++i) raw.values[i] = narrow<T>(values[i]);
     if constexpr (sizeof raw % sizeof(uint4) == 0) {
-      // The compiler may split a plain assignment into narrow stores; it cannot split these.
       uint4 words[sizeof raw / sizeof(uint4)];
       memcpy(words, &raw, sizeof raw);
       auto* place = reinterpret_cast<uint4*>(target);
 #pragma unroll
-      for (const uint4& word : words) __stwb(place++, word);
+      for (const uint4& word : words) store_words(place++, word);
     } else {
       *reinterpret_cast<Raw<T>*>(target) = raw;
     }

@@ -61,8 +61,8 @@ struct Task {
 };
 
 __device__ Task sequence_task(const Fold& fold, int64_t i) {
-  const int64_t start = std::clamp<int64_t>(fold.offsets[i], 0, fold.rows);
-  return {i, start, std::clamp(fold.offsets[i + 1], start, fold.rows) - start};
+  const int64_t start = min(max(fold.offsets[i], int64_t{0}), fold.rows);
+  return {i, start, min(max(fold.offsets[i + 1], start), fold.rows) - start};
 }
 
 // The inverse of slot_of.
@@ -110,14 +110,11 @@ __global__ void __launch_bounds__(kThreads)
   const int step = !A::kRunning ? team.depth() : backwards ? -1 : 1;
   const int64_t row_bytes = fold.columns * sizeof(T);
   const int64_t at = column * sizeof(T);
-  const Walk<A, T, kPack> walk{fold.x + row * fold.x_stride + at,
-                               fold.y + row * fold.y_stride + at,
-                               fold.out + row * row_bytes + at,
-                               step * fold.x_stride,
-                               step * fold.y_stride,
-                               step * row_bytes,
+  const Walk<A, T, kPack> walk{{fold.x + row * fold.x_stride + at, step * fold.x_stride},
+                               {fold.y + row * fold.y_stride + at, step * fold.y_stride},
+                               {fold.out + row * row_bytes + at, step * row_bytes},
                                A::kRunning
-                                   ? std::clamp(rows - team.lane() * share, 0, share)
+                                   ? min(max(rows - team.lane() * share, 0), share)
                                    : (rows + team.depth() - 1 - team.lane()) >> team.depth_log2,
                                stashed};
 

@@ -80,8 +80,9 @@ __global__ void __launch_bounds__(kThreads) move_tile(const __grid_constant__ Pa
   }
 }
 
-template <class Word, int kEach = kWordsEach<Word>>
+template <class Word>
 void launch(Parameters& in, const Device& device) {
+  constexpr int kEach = kWordsEach<Word>;
   in.row_words = in.map.row_bytes / sizeof(Word);
   in.words = in.map.rows * in.row_words;
   in.reciprocal = static_cast<uint32_t>((int64_t{1} << 32) / in.row_words + 1);
@@ -97,11 +98,6 @@ void move_rows_cuda(const RowMap& map, Integers inline_table, const Device& devi
   std::copy(inline_table.begin(), inline_table.end(), in.table);
   // A word narrower than an element would cut the fill pattern, but tensors are aligned to theirs.
   const int64_t bits = map.address_bits | map.row_bytes | reinterpret_cast<int64_t>(map.target);
-  if (const char* w = getenv("WORDS"); w && bits % 16 == 0) {  // TUNING
-    if (*w == '1') return launch<uint4, 1>(in, device);
-    if (*w == '2') return launch<uint4, 2>(in, device);
-    if (*w == '8') return launch<uint4, 8>(in, device);
-  }
   if (bits % 16 == 0) return launch<uint4>(in, device);
   if (bits % 8 == 0) return launch<uint2>(in, device);
   if (bits % 4 == 0) return launch<uint32_t>(in, device);

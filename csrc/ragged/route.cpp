@@ -81,7 +81,7 @@ class Planner {
     if (route_.chosen && route_.adjoint) part_of_.assign(wholes, -1);
     for (int64_t p = 0; p < std::ssize(cut_sizes_); ++p) {
       const int64_t w = whole_index(p);
-      if (w < 0 || w >= wholes) {
+      if (route_.chosen && (w < 0 || w >= wholes)) {
         fail<std::out_of_range>("indices[", +p, "] is ", (*route_.chosen)[p], ", but there are ",
                                 wholes, " sequences");
       }

@@ -84,7 +84,11 @@ class CsvParser {
         fields > dialect_.least_fields ? " (a separator within a text needs quotes)" : "");
   }
 
-  bool take(char byte) { return at_ != end_ && *at_ == byte && (++at_, true); }
+  bool take(char byte) {
+    if (at_ == end_ || *at_ != byte) return false;
+    ++at_;
+    return true;
+  }
 
   void pass_line_end() {
     take('\r');

@@ -71,7 +71,11 @@ class RowParser {
     while (at_ != end_ && is_space(*at_)) ++at_;
   }
 
-  bool take(char byte) { return at_ != end_ && *at_ == byte && (++at_, true); }
+  bool take(char byte) {
+    if (at_ == end_ || *at_ != byte) return false;
+    ++at_;
+    return true;
+  }
 
   bool take(std::string_view word) {
     return std::string_view(at_, end_ - at_).starts_with(word) && (at_ += word.size(), true);

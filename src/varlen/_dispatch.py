@@ -5,7 +5,7 @@ each call takes the cheapest route that is right for it.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -13,6 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from varlen._core import route as _eager_route
 
 DIRECT, AUTOGRAD, REGISTERED = range(3)
+
+Result = TypeVar("Result")
 
 
 def route(args: tuple[Any, ...]) -> int:
@@ -23,12 +25,12 @@ def route(args: tuple[Any, ...]) -> int:
 def define_op(
     name: str,
     schema: str,
-    run: Callable[..., Any],
+    run: Callable[..., Result],
     *,
     fake: Callable[..., Any],
     save: Callable[[Any, tuple[Any, ...], Any], None] | None = None,
     backward: Callable[..., Any] | None = None,
-) -> Callable[..., Any]:
+) -> Callable[..., Result]:
     """Registers `torch.ops.varlen.<name>`, and returns a function that routes calls to it.
 
     `run` allocates the results and calls the core; `fake` only allocates. `save` and `backward`

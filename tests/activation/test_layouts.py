@@ -196,8 +196,12 @@ def test_a_long_row_that_ends_in_part_of_a_pack(extra):
 )
 def test_clamp_broadcasts_all_three(shapes, device):
     inputs = [randn(*shape, device=device, seed=seed) for seed, shape in enumerate(shapes)]
+
+    def plain(*tensors):  # torch 2.11 cannot itself broadcast all three in backward
+        return torch.clamp(*torch.broadcast_tensors(*tensors))
+
     torch.testing.assert_close(
-        forward_and_backward(activation.clamp, inputs), forward_and_backward(torch.clamp, inputs)
+        forward_and_backward(activation.clamp, inputs), forward_and_backward(plain, inputs)
     )
 
 

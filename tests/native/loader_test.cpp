@@ -117,6 +117,7 @@ TEST(Prefetcher, StopsAtAnyMomentAndLeavesItsBatchesWhole) {
   for (int taken = 1; taken < 30; ++taken) {
     Prefetcher prefetcher = pipeline.start(3, {{}, {}, {}, {}});
     const std::optional<FilledBatch> kept = next(prefetcher);
+    if (!kept) FAIL() << "the epoch is empty";
     const std::vector<int64_t> before = contents(*kept, kept->block.get());
     for (int k = 1; k < taken; ++k) next(prefetcher);
     prefetcher.stop();

@@ -41,6 +41,11 @@ def _tanh(x: Tensor) -> Tensor:
     return torch.where(x.abs() < 1, torch.tanh(x), x.sign() * (1 - 2 * torch.sigmoid(-2 * x.abs())))
 
 
+def _hardswish(x: Tensor) -> Tensor:
+    # On CUDA, torch's own rounds the sixth to float32.
+    return torch.where(x >= 3, x, torch.where(x <= -3, 0, x * (x + 3) / 6))
+
+
 def _silu(x: Tensor) -> Tensor:
     return x * _logistic(x)
 
@@ -48,7 +53,7 @@ def _silu(x: Tensor) -> Tensor:
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
         return x * _logistic(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
-    return x * torch.special.erfc(-x / math.sqrt(2)) / 2
+    return x * torch.erfc(-x / math.sqrt(2)) / 2
 
 
 def _log1p_exp(x: Tensor) -> Tensor:
@@ -102,7 +107,7 @@ ROWS = (
         ours.hardtanh, F.hardtanh, None, 2, _usual_and({"min_val": -0.3, "max_val": 6.1})),
     Row("HardsigmoidFwdOp", "hardsigmoid", _SIMPLE, ours.hardsigmoid, F.hardsigmoid,
         lambda x: F.relu6(x + 3) / 6, 4),
-    Row("HardswishFwdOp", "hardswish", _SIMPLE, ours.hardswish, F.hardswish, None, 5),
+    Row("HardswishFwdOp", "hardswish", _SIMPLE, ours.hardswish, F.hardswish, _hardswish, 5),
     Row("NanToNumFwdOp", "nan_to_num",
         f"{_SIZE}, nan: float = 0.0, posinf: Optional[float] = None, "
         "neginf: Optional[float] = None, *",

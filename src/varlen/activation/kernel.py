@@ -97,7 +97,7 @@ class _NativeKernel(Kernel):
     """A kernel of the core. No config changes a result.
 
     `block` is CUDA's threads a block. `grain` is the fewest elements worth a CPU thread. `table`
-    says whether the CPU looks 16-bit results up or computes them; None goes by the size.
+    says whether the CPU looks 16-bit results up or computes them; None goes by size and CPU.
     """
 
     def __init__(self, shapes: Sequence[Sequence[int]], dtype: torch.dtype, **options: Any) -> None:

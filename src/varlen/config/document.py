@@ -28,7 +28,7 @@ _Reader.add_implicit_resolver(
     re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
     list("-+.0123456789"),
 )
-_Reader.add_constructor("tag:yaml.org,2002:timestamp", _Reader.construct_yaml_str)
+_Reader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_document(path: str | os.PathLike[str]) -> dict[str, Any]:

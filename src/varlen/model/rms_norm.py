@@ -81,4 +81,4 @@ def rms_norm(
     x: Tensor, weight: Tensor, epsilon: float, offset: float, dtype: torch.dtype
 ) -> Tensor:
     """`x / rms(x) * (offset + weight)` as `dtype`; `x` and `weight` have that dtype or float32."""
-    return _rms_norm(x, weight, epsilon, offset, dtype)[0]  # type: ignore[no-any-return]
+    return _rms_norm(x, weight, epsilon, offset, dtype)[0]

@@ -36,6 +36,7 @@ def remember(tensor: Tensor, host: Tensor) -> Tensor:
 
 def fetch(tensor: Tensor) -> Tensor:
     """A new int64 copy on the host. Waits for the GPU only if the entries are not remembered."""
+    host: Tensor
     version, host = _known.get(tensor, (None, tensor))
     if host is tensor or version != tensor._version:
         host = tensor

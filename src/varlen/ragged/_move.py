@@ -83,7 +83,7 @@ def _run(
     extent: int | None,
     fill: Fill,
     caller: str,
-) -> Any:
+) -> Tensor:
     if chosen is not None and route[2] and _repeats(chosen, sizes):
         # Gradients must add up, which moving rows cannot do.
         rows = _core.ragged_measure(sizes, extent, caller)[0]
@@ -114,7 +114,7 @@ def _fake_pieces(
             raise ValueError(f"{caller}: sequence {number} {found}")
     source, target = _ends(route)
     if extent is None:
-        rows = [piece.shape[0] for piece in pieces]
+        rows: list[Any] = [piece.shape[0] for piece in pieces]
         everything = chosen is None and tuple(route[3:6]) == _EVERYTHING
         if target >= TIME_MAJOR and sizes is None:
             extent = functools.reduce(torch.sym_max, rows)

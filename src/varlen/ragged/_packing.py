@@ -61,7 +61,7 @@ def _unpack(
     ranks: Tensor | None,
     unsort: bool,
     caller: str,
-) -> Any:
+) -> tuple[Tensor, Tensor]:
     order, ranks = _read(order, unsort), _read(ranks, unsort)
     return _core.ragged_unpack_sizes(batch_sizes.contiguous(), rows, order, ranks, unsort, caller)
 

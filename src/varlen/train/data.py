@@ -91,7 +91,8 @@ def make_loaders(
     config: Config, stores: Stores, model: nn.Module, task: Task, world: World, per_step: int
 ) -> tuple[Loader, Loader | None]:
     """The training loader and the held-out one, with defaults that suit the model and task."""
-    options = _pick(config, LOADER_KEYS) | {"batches_per_step": per_step}
+    options = _pick(config, LOADER_KEYS)
+    options["batches_per_step"] = per_step
     options.setdefault("seed", config.train.seed)
     if options.get("batch_size") is None:
         options.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
@@ -105,7 +106,8 @@ def make_loaders(
         loader = Loader(stores.source, **options)
         if stores.held_out is None:
             return loader, None
-        return loader, Loader(stores.held_out, **options | {"shuffle": False, "drop_last": False})
+        options.update(shuffle=False, drop_last=False)
+        return loader, Loader(stores.held_out, **options)
     except ValueError as error:
         raise ValueError(f"data: {error}") from error
 

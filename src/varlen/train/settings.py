@@ -48,7 +48,7 @@ def load_config(source: Source, overrides: Iterable[str] = ()) -> Config:
 
 def flatten(config: Config) -> dict[str, Any]:
     """Every setting by its path, with the defaults filled in."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name in _SECTIONS:
         section = getattr(config, name)
         options = section.options if isinstance(section, OpenSection) else {}

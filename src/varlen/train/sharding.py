@@ -62,7 +62,7 @@ def local(tensor: Tensor) -> Tensor:
 def parameters_without_values() -> Iterator[None]:
     """Modules made in here get parameters without memory, but real buffers."""
 
-    def drop_values(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def drop_values(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:
             return None
         # `from_pretrained` fills a skeleton, and fails if it stays on the meta device. Pages that

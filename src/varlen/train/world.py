@@ -130,7 +130,7 @@ def _make_mesh(device: torch.device, replicate: int, timeout: timedelta) -> Devi
         everyone: Any = dist.group.WORLD
         return DeviceMesh.from_group(everyone, device.type, mesh_dim_names=("shard",))
     ranks = torch.arange(dist.get_world_size()).view(replicate, -1)
-    groups = [
+    groups: list[Any] = [
         dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (ranks.T, ranks)
     ]
     return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=("replicate", "shard"))

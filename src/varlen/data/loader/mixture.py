@@ -75,7 +75,7 @@ def _weighted_stores(source: Source) -> list[tuple[Store, Fraction]]:
         store, weight = entry
         if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
             raise TypeError(f"the weight of source[{index}] must be a number, got {weight!r}")
-        if not 0 <= weight < math.inf:
+        if not 0 <= float(weight) < math.inf:
             raise ValueError(
                 f"the weight of source[{index}] must be finite and not negative, got {weight}"
             )

@@ -65,4 +65,5 @@ def carve(block: Tensor, dtype: torch.dtype, shape: Sequence[int], offset: int) 
     if dtype != torch.int64 and not block.is_meta:
         # torch.save refuses one storage under two dtypes.
         storage, offset = storage[offset : offset + math.prod(shape) * dtype.itemsize], 0
-    return block.new_empty(0, dtype=dtype).set_(storage, offset // dtype.itemsize, shape)
+    empty = block.new_empty(0, dtype=dtype)
+    return empty.set_(storage, offset // dtype.itemsize, shape, ())  # no strides: contiguous

@@ -67,8 +67,8 @@ class Rows:
     ) -> Any:
         """A column from what csrc/rows found. `lacks` explains a row without it."""
         if not wanted.optional:
-            for index in np.flatnonzero(kinds == _MISSING):
-                self.reject(index, lacks(int(index)))
+            for index in np.flatnonzero(kinds == _MISSING).tolist():
+                self.reject(index, lacks(index))
         strings = cells.as_bytes(pa.large_string())
         if wanted.holds is Holds.JSON:
             return self.from_values(wanted, strings.to_pylist())
@@ -77,7 +77,8 @@ class Rows:
             for index in [*bad, *np.flatnonzero(kinds == _NUMBER)]:
                 self._wrong(index, wanted, _brief(strings[index].as_py()))
             return Catted(values, offsets)
-        for index in np.flatnonzero(kinds > (_TEXT if wanted.holds is Holds.TEXT else _BOOLEAN)):
+        last_taken = _TEXT if wanted.holds is Holds.TEXT else _BOOLEAN
+        for index in np.flatnonzero(kinds > last_taken).tolist():
             self._wrong(int(index), wanted, _CELL_NAMES[kinds[index]])
         if (kinds <= _NULL).any():
             return pc.if_else(pa.array(kinds > _NULL), strings, pa.scalar(None, strings.type))

@@ -90,11 +90,8 @@ class TextStream:
 
     def _unpack(self, count: int) -> Iterator[bytes]:
         # In small steps, since a step that meets the cut gives nothing.
-        read = (
-            self._unpacked.read
-            if isinstance(self._unpacked, pa.NativeFile)
-            else self._unpacked.read1
-        )
+        stream: Any = self._unpacked
+        read = stream.read if isinstance(stream, pa.NativeFile) else stream.read1
         try:
             while count > 0 and not self.cut_short and (piece := read(min(count, 2**16))):
                 count -= len(piece)

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -43,7 +44,7 @@ class Encoder:
         self.aliases: dict[str, str] = {}
         if not parse_special:
             backend, self.aliases = rename_special_tokens(backend, self.secret)
-        self._backend = backend
+        self._backend: dict[str, Any] = backend
         self._described = json.dumps(backend)
         self._exact = Exact(self._described)
         self._may_be_fast = fast and Fast.suits(backend)
