@@ -140,10 +140,10 @@ def measure_one(shape: Shape, contender: str, path: Path, steps: int) -> dict:
 
 
 def timed(run, steps: int, device: torch.device) -> tuple[float, float]:
-    """Seconds for the steps, and the peak GiB. A GPU first sees every shape once."""
+    """Seconds for the steps, and the peak GiB. A GPU first sees every shape, and a CPU one step."""
     on_gpu = device.type == "cuda"
+    run(steps if on_gpu else 1)
     if on_gpu:
-        run(steps)
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
     else:

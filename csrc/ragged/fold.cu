@@ -13,12 +13,18 @@
 namespace varlen::ragged {
 namespace {
 
-int knob(const char* name, int fallback) {  // TUNING
-  const char* value = getenv(name);
-  return value ? atoi(value) : fallback;
-}
-
 constexpr int kThreads = kFoldThreads;
+
+// Tuned on an H100. A fold that reads twice gets narrow, deep teams, so that its rows fit the
+// stash.
+struct Aims {
+  int line_bytes;  // the least that a team reads of one row
+  int rows_each;   // of a thread, in a sequence of the mean length
+};
+constexpr Aims kReducing{128, 32};
+constexpr Aims kMapping{64, 8};
+constexpr int kChunkRowsEach = 64;
+constexpr int kStashedPacks = 16;  // of a thread: 64 KiB a block
 
 struct Geometry {
   int pack;  // columns a thread
@@ -41,13 +47,12 @@ Geometry geometry_of(const Fold& fold) {
   const int64_t packs = fold.columns / shape.pack;
   const int block = log2_ceil(kThreads);
   const int row = log2_ceil(packs);
-  const int line = std::min(
-      log2_ceil(knob("LINE", is_reduction(fold.kind) ? 128 : 64) / (shape.pack * fold.itemsize)),
-      5);
-  const int wanted = log2_ceil(fold.rows / fold.sequences / knob("EACH", 8));
+  const Aims aims = is_reduction(fold.kind) ? kReducing : kMapping;
+  const int line = std::min(log2_ceil(aims.line_bytes / (shape.pack * fold.itemsize)), 5);
+  const int wanted = log2_ceil(fold.rows / fold.sequences / aims.rows_each);
   shape.team.depth_log2 = std::min(wanted, block - std::min(row, line));
   shape.team.width_log2 = std::min(row, block - shape.team.depth_log2);
-  shape.chunk_rows = std::max(128, knob("CHUNK", 64) << shape.team.depth_log2);
+  shape.chunk_rows = std::max(128, kChunkRowsEach << shape.team.depth_log2);
   shape.tiles = ceil_div<int64_t>(packs, 1 << shape.team.width_log2);
   shape.windows = ceil_div<int64_t>(fold.rows, shape.chunk_rows);
   return shape;
@@ -216,10 +221,12 @@ struct Launcher {
                               << (shape.team.width_log2 + shape.team.depth_log2);
       auto* kernel = shape.pack > 1 ? fold_chunks<A, T, kPack> : fold_chunks<A, T, 1>;
       const bool rereads = shape.pack > 1 && !is_reduction(fold.kind) && (A::kRunning || !merged);
-      const int stashed = rereads ? knob("STASH", 8) / (A::kTakesTwo ? 2 : 1) / 4 * 4 : 0;
-      const int bytes = stashed * (A::kTakesTwo ? 2 : 1) * kThreads * kPackBytes;
-      if (bytes > 32768)
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);  // TUNING
+      const int stashed = rereads ? kStashedPacks / (A::kTakesTwo ? 2 : 1) : 0;
+      const int bytes = rereads ? kStashedPacks * kThreads * kPackBytes : 0;
+      if (rereads) {
+        check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+                   "asking for shared memory");
+      }
       scope.launch(kernel, static_cast<unsigned>(ceil_div<int64_t>(threads, kThreads)), kThreads,
                    bytes, fold, shape, slots, tasks, merged, stashed);
     };
