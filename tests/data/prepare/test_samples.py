@@ -182,3 +182,20 @@ def test_bad_ids_are_refused(tmp_path, out, row, cause):
 def test_ids_with_one_label_each(out):
     store = prepare([{"ids": [1, 2], "labels": 1}, {"ids": [3], "labels": 0}], out, tokens="ids")
     assert (ids_of(store), labels_of(store)) == ([[1, 2], [3]], [1, 0])
+
+
+def test_an_instruction_is_not_chosen_without_its_input(out):
+    with pytest.raises(ValueError, match="not clear what to read"):
+        prepare([{"instruction": "Add.", "input": "2, 2", "response": "4"}], out)
+
+
+@pytest.mark.parametrize(
+    ("row", "note"),
+    [
+        ({"text": "a", "label": -1}, "The label -1 is no class's number"),
+        ({"input_ids": [5, 0], "attention_mask": [1, 0]}, '"attention_mask" is not read'),
+    ],
+)
+def test_what_is_stored_as_given_but_would_train_badly_is_noted(out, capsys, row, note):
+    prepare([row], out)
+    assert note in capsys.readouterr().err

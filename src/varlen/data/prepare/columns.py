@@ -95,6 +95,8 @@ def find(name: str, row: Any) -> tuple[list[str], Any]:
 
 def missing(name: str, names: Iterable[Any], holder: str) -> str:
     names = [str(other) for other in names]
+    if sum(fold(other) == fold(name) for other in names) > 1:
+        return f'{holder} has more than one column "{name}"'
     listed = ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")
     near = difflib.get_close_matches(name, names[:200], 1, 0.75)
     hint = f'; did you mean "{near[0]}"?' if near and near[0] != name.partition(".")[0] else ""
@@ -129,7 +131,7 @@ def complete(columns: Columns, rows: Sequence[Mapping[Any, Any]], source: str) -
     choices = [Columns(text=a, text_pair=b, label=label) for a, b in both(_PAIRS) if label]
     choices = choices or [Columns(text=has[name], label=label) for name in _TEXTS if name in has]
     # A prompt without the context that came with it would be a wrong sample.
-    if "context" not in has:
+    if "context" not in has and not {"instruction", "input"} <= has.keys():
         choices += [Columns(prompt=a, completion=b) for a, b in both(_COMPLETIONS)]
     choices += [Columns(messages=name) for name in holding_lists(_MESSAGES)]
     choices += [Columns(tokens=name, label=label_of_ids) for name in holding_lists(_TOKENS)]

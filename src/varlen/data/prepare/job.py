@@ -28,7 +28,7 @@ from varlen.data.store.manifest import Manifest, Source, hash_of
 from varlen.data.store.printing import printable
 
 # Raise this whenever the same input and options come to give other samples.
-_REVISION = 2
+_REVISION = 3
 # Less is rendered sooner than a process starts.
 _CHAT_BYTES_A_WORKER = 2**20
 
@@ -83,6 +83,11 @@ class Job:
             chosen = columns.complete(given, found[1], found[0].name)
             if chosen != given:
                 self._reporter.say(f"Reading {chosen}")
+            if chosen.tokens is not None and "attention_mask" in found[1][0]:
+                self._reporter.say(
+                    'The column "attention_mask" is not read: if the ids are padded, the padding '
+                    "is stored as tokens"
+                )
         self._options = replace(self._options, columns=chosen)
 
     def _resolve_tokenizer(self) -> Resolved | None:
@@ -139,6 +144,11 @@ class Job:
             self._reporter.say(
                 f"Labels such as {draft.examples['whole'][0]} are read as floats, for regression; "
                 "if they are classes, pass --label-type integer"
+            )
+        if draft.lowest_label < 0 and self._store.label_type == "integer":
+            self._reporter.say(
+                f"The label {draft.lowest_label} is no class's number, since those begin at 0; "
+                "pass --label-type class to number the labels afresh, or float for regression"
             )
         return False
 

@@ -134,10 +134,13 @@ def classes_in(files: Sequence[Path], options: LabelOptions) -> list[str]:
 
 def write(
     files: Sequence[Path], target: Path, label_type: LabelType, classes: Sequence[str]
-) -> int:
-    """Writes the store's file of labels, and returns how many outputs a model needs for them."""
+) -> tuple[int, int]:
+    """Writes the store's file of labels.
+
+    Returns how many outputs a model needs for them, and the lowest if any is below 0, else 0.
+    """
     numbers = {_normal(name): number for number, name in enumerate(classes)}
-    highest = 0
+    lowest = highest = 0
     with target.open("wb") as out:
         for labels in _batches(files):
             if label_type == "class":
@@ -149,7 +152,7 @@ def write(
                 values = pc.utf8_ltrim(labels, "+").cast(as_type).to_numpy()
                 if not (finite := np.abs(values) <= np.finfo(np.float32).max).all():
                     raise ValueError(f"the label {labels[int(finite.argmin())]} is beyond float32")
-                highest = max(highest, int(values.max()))
+                lowest, highest = min(lowest, int(values.min())), max(highest, int(values.max()))
             out.write(values.tobytes())
         out.write(_END_MARK)
-    return {"class": len(classes), "integer": highest + 1, "float": 1}[label_type]
+    return {"class": len(classes), "integer": highest + 1, "float": 1}[label_type], lowest

@@ -25,6 +25,7 @@ class Draft:
         self._pieces = [piece for record in records for piece in record.pieces]
         self._folder = work.new_name()
         self.examples: labels.Examples = {}
+        self.lowest_label = 0
         for record in records:
             self.examples = record.examples | self.examples
 
@@ -64,7 +65,7 @@ class Draft:
         files, target = self._files(".labels"), self._work.new_name()
         label_type = labels.type_of(self.examples, options.labels)
         classes = labels.classes_in(files, options.labels) if label_type == "class" else None
-        count = labels.write(files, target, label_type, classes or ())
+        count, self.lowest_label = labels.write(files, target, label_type, classes or ())
         file = self._adopt(target, "labels", "bin")
         return manifest.Labels(file=file, type=label_type, count=count, classes=classes)
 

@@ -135,6 +135,8 @@ def _expand(given: Any, reading: Reading, say: Callable[[str], None]) -> Iterato
             continue
         inside = sorted(_walk(path))
         chosen = [file for file in inside if _is_data(file, reading)]
+        if reading.format != "files":
+            _require_one_split(inside)
         if not chosen:
             raise ValueError(
                 f"{path} holds no data files ({' '.join(_SUFFIXES)}); "
@@ -157,6 +159,14 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         yield from _walk(path, above | {folder.resolve()}) if path.is_dir() else [path]
 
 
+def _require_one_split(files: Sequence[Path]) -> None:
+    """A saved DatasetDict, read as a whole, would put its test rows among the training rows."""
+    for folder in (file.parent for file in files if file.name == "dataset_dict.json"):
+        splits = sorted(str(state.parent) for state in folder.glob("*/state.json"))
+        if len(splits) > 1:
+            raise ValueError(f"{folder} holds several splits; pick from {', '.join(splits)}")
+
+
 def _format_by_name(path: Path) -> Format | None:
     return _SUFFIXES.get(Path(_COMPRESSED.sub("", path.name.lower())).suffix)
 
@@ -166,7 +176,9 @@ def _is_data(path: Path, reading: Reading) -> bool:
         return True
     named = _format_by_name(path)
     is_note = path.name in _NOT_DATA or path.stem.upper() in ("README", "LICENSE", "LICENCE")
-    return not is_note and named is not None and reading.format in (None, named)
+    # `map` and `shuffle` on a saved dataset leave their results in its folder.
+    is_cache = path.match("cache-*.arrow") and path.with_name("dataset_info.json").exists()
+    return not (is_note or is_cache) and named is not None and reading.format in (None, named)
 
 
 def _regular(path: Path, stack: ExitStack) -> FilePart:

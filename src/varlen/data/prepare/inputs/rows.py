@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -87,6 +88,8 @@ class Rows:
     def from_arrow(self, wanted: Field, array: pa.Array) -> Any:
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
+        if isinstance(array, pa.ExtensionArray) and not isinstance(array.type, pa.JsonType):
+            array = array.storage
         kind, types = array.type, pa.types
         if wanted.holds in (Holds.TEXT, Holds.LABEL):
             if kind in (pa.string(), pa.large_string(), pa.string_view()):
@@ -103,17 +106,21 @@ class Rows:
             if types.is_integer(flat.type) and flat.null_count == 0:
                 lengths = pc.list_value_length(array).fill_null(0).to_numpy()
                 return Catted(flat.to_numpy(), offsets_of(lengths))
-        return self.from_values(wanted, [_without_nulls(value) for value in array.to_pylist()])
+        return self.from_values(wanted, array.to_pylist(), _restorer(kind))
 
-    def from_values(self, wanted: Field, values: Sequence[Any]) -> Any:
+    def from_values(
+        self, wanted: Field, values: Sequence[Any], restore: Callable[[Any], Any] | None = None
+    ) -> Any:
         """A column from Python objects."""
         convert = _CONVERTERS[wanted.holds]
         converted = []
         for index, value in enumerate(values):
-            is_null = (
-                value is None or value is ABSENT or (type(value) is float and math.isnan(value))
-            )
             try:
+                if restore is not None and value is not None:
+                    value = restore(value)
+                is_null = (
+                    value is None or value is ABSENT or (type(value) is float and math.isnan(value))
+                )
                 converted.append(None if is_null else convert(value))
                 continue
             except TypeError:
@@ -137,11 +144,21 @@ def _brief(value: object) -> str:
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each dict of a column every key that any of them has."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _restorer(kind: pa.DataType) -> Callable[[Any], Any]:
+    """From what `to_pylist` gives for a value of this type, not null, to what was put in."""
+    if isinstance(kind, pa.JsonType):  # As `datasets` keeps objects that differ in shape.
+        return json.loads
+    if pa.types.is_struct(kind):
+        # Arrow gives each dict of a column every key that any of them has.
+        by_key = {one.name: _restorer(one.type) for one in kind}
+        return lambda row: {key: by_key[key](item) for key, item in row.items() if item is not None}
+    if pa.types.is_map(kind):
+        of_item = _restorer(kind.item_type)
+        return lambda row: {key: None if item is None else of_item(item) for key, item in row}
+    if hasattr(kind, "value_field"):
+        of_item = _restorer(kind.value_type)
+        return lambda row: [None if item is None else of_item(item) for item in row]
+    return lambda value: value
 
 
 def _to_text(value: Any) -> bytes:
@@ -155,13 +172,24 @@ def _to_text(value: Any) -> bytes:
 def _to_label(value: Any) -> bytes:
     if getattr(value, "ndim", None) == 0:
         value = value.item()
+    if isinstance(value, Decimal):
+        return format(value, "f").encode()
     return json.dumps(value).encode() if isinstance(value, int | float) else _to_text(value)
 
 
 def _to_json(value: Any) -> Any:
+    if isinstance(value, str):
+        return json.loads(value) if value.strip() else None
+    return _without_arrays(value)
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas gives each list of a Parquet file as an array, at any depth."""
     if isinstance(value, np.ndarray):
-        return value.tolist()
-    return (json.loads(value) if value.strip() else None) if isinstance(value, str) else value
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _without_arrays(item) for key, item in value.items()}
+    return [_without_arrays(item) for item in value] if isinstance(value, list) else value
 
 
 def _to_integers(value: Any) -> NDArray[Any]:

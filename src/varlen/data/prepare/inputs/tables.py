@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from varlen.data.prepare import columns
+from varlen.data.prepare.catted import offsets_of
 from varlen.data.prepare.columns import ABSENT
 from varlen.data.prepare.inputs.file_part import FilePart
 from varlen.data.prepare.inputs.rows import Block, Fields, Rows
@@ -30,10 +31,12 @@ def _find(name: str, array: pa.Array) -> pa.Array | None:
                 continue
             found = pc.struct_field(array, [index])
         elif (
-            head.isdecimal() and pa.types.is_nested(array.type) and hasattr(array, "value_lengths")
+            head.isdecimal() and hasattr(array, "value_lengths") and not pa.types.is_map(array.type)
         ):
-            present = pc.greater(pc.list_value_length(array), int(head))
-            found = pc.list_element(pc.if_else(present, array, None), int(head))
+            # pc.list_element refuses short lists, and misreads list views.
+            lengths = pc.list_value_length(array).fill_null(0).to_numpy()
+            places = pa.array(offsets_of(lengths)[:-1] + int(head), mask=lengths <= int(head))
+            found = array.flatten().take(places)
         else:
             continue
         if (found := found if rest is None else _find(rest, found)) is not None:
@@ -97,12 +100,13 @@ def describe(batch: pa.RecordBatch | pa.Table) -> list[Mapping[Any, Any]]:
     """A row that shows each column's name, and whether it holds lists, texts or numbers."""
 
     def example(column: Any) -> Any:
-        if pa.types.is_nested(column.type):
-            return []
-        if column.type not in (pa.string(), pa.large_string()):
-            return None if pa.types.is_null(column.type) else 0
-        first = column.slice(0, 1).cast(pa.large_binary()).to_pylist()
-        return first[0][:64].decode(errors="replace") if first and first[0] else "text"
+        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        kind = getattr(kind, "storage_type", kind)
+        if kind not in (pa.string(), pa.large_string(), pa.string_view()):
+            return [] if pa.types.is_nested(kind) else None if pa.types.is_null(kind) else 0
+        with suppress(IndexError, UnicodeError):
+            return (column[0].as_py() or "text")[:64]
+        return "text"
 
     return [dict(zip(batch.schema.names, map(example, batch.columns), strict=True))]
 
@@ -162,7 +166,8 @@ class ParquetFile(_ArrowFilePart):
 
     def first_rows(self) -> list[Mapping[Any, Any]]:
         with self._open() as file:
-            return describe(next(file.iter_batches(1), file.schema_arrow.empty_table()))
+            none = pa.Table.from_batches([], file.schema_arrow)  # empty_table() fails on JSON.
+            return describe(next(file.iter_batches(1), none))
 
     def blocks(self, fields: Fields, block_bytes: int) -> Iterator[Block]:
         with self._open() as file:
