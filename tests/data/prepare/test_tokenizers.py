@@ -232,3 +232,22 @@ def test_without_a_sound_gigatoken_the_ids_are_still_right(
     assert (
         "starts again" if fault == "wrong later" else "Hugging Face's is used"
     ) in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("setting", ["ignore_merges", "normalized"])
+def test_a_setting_that_gigatoken_passes_over_is_left_to_hugging_face(
+    out, fast_calls, monkeypatch, setting
+):
+    if setting == "ignore_merges":
+        text, tokens = "xyz", [*(f"<0x{byte:02X}>" for byte in range(256)), *"▁xyz", "xyz"]
+        vocab = {token: at for at, token in enumerate(tokens)}
+        backend = Tokenizer(models.BPE(vocab, [], byte_fallback=True, ignore_merges=True))
+        backend.normalizer = normalizers.Replace(" ", "▁")
+    else:
+        text, tokens = "e\u0301!", pre_tokenizers.ByteLevel.alphabet()
+        backend = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.normalizer = normalizers.NFC()
+        backend.add_tokens(["\u00e9!"])
+    monkeypatch.setattr(encoder, "_sample", lambda *_: ["a"])  # As when such text is rare.
+    assert ids_of(prepare([{"text": text}], out, backend)) == [backend.encode(text).ids]

@@ -110,8 +110,14 @@ class Fast:
             model.get(key) for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
         ):
             return False
+        # It looks for added tokens before it normalizes, whatever they ask for.
+        if backend["normalizer"] and any(
+            token["normalized"] and not token["content"].isascii()
+            for token in backend["added_tokens"]
+        ):
+            return False
         if model.get("byte_fallback"):
-            return True
+            return not model.get("ignore_merges")
         *splits, last = steps or [{}]
         return (
             last.get("type") == "ByteLevel"
