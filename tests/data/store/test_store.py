@@ -139,3 +139,10 @@ def test_a_damaged_megatron_pair_is_named(tmp_path, suffix):
 def test_megatron_floats_are_no_tokens(tmp_path):
     with pytest.raises(ValueError, match="no integer type"):
         Store(megatron(tmp_path / "a", np.float32))
+
+
+def test_paths_may_begin_at_the_home_folder(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    store.save_tokenizer(tmp_path / "saved")
+    prepare([{"text": "a"}], "~/other", tokenizer="~/saved/tokenizer.json")
+    assert ids_of(Store("~/other")) == [[97, END]]

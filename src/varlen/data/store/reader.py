@@ -56,7 +56,7 @@ class Store:
     special_token_ids: tuple[int, ...] = ()
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
+        self.path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (safe for "~word")
         self._manifest: manifest.Manifest | None = None
         if (self.path / manifest.NAME).exists():
             self._open_shards(manifest.read(self.path))

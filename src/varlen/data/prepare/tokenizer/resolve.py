@@ -56,7 +56,7 @@ def resolve(tokenizer: Any, say: Callable[[str], None]) -> Resolved:
         raise TypeError(f"tokenizer must be a name, a path or a tokenizer, got {tokenizer!r}")
     elif tokenizer == BYTES:
         name, files = BYTES, _of_backend(_bytes_backend(), {"eos_token": "<|endoftext|>"}, say)
-    elif file := _lone_file(Path(name := os.fspath(tokenizer))):
+    elif file := _lone_file(Path(name := os.path.expanduser(tokenizer))):  # noqa: PTH111
         files = _of_file(file, say)
     else:
         return _through_transformers(name)
