@@ -86,3 +86,33 @@ def test_bf16_is_as_close_to_fp32_as_the_stock_model_is(model_type, autocast, de
         losses = alone(stock, samples, labels)[1], SummedLoss(patched)(batch)
     stock_error = relative_error(gradient(stock, losses[0]), expected)
     assert relative_error(gradient(patched, losses[1]), expected) < 1.5 * stock_error < 0.3
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+@torch.no_grad()
+def test_positions_alone_or_bounds_alone_mark_the_samples(model_type):
+    stock, samples = tiny_model(model_type), random_samples()
+    expected = torch.cat([stock(sample[None]).logits[0] for sample in samples])
+    patched, batch = varlen.patch(stock), flat_batch(samples)
+    for mark in ("position_ids", "cu_seq_lens_q"):
+        logits = patched(batch["input_ids"], **{mark: batch[mark]}).logits[0]
+        assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_cap_that_the_model_does_not_read_is_not_applied():
+    stock, samples = tiny_model("llama", final_logit_softcapping=1.0), random_samples()
+    labels = some_labels(samples)
+    expected = alone(stock, samples, labels)[1]
+    batch = flat_batch(samples) | {"labels": torch.cat(labels)[None]}
+    assert_close(SummedLoss(varlen.patch(stock))(batch), expected)
+
+
+def test_a_windowed_decoder_that_looks_ahead_is_right_or_refused():
+    stock, samples = tiny_model("mistral", is_causal=False), random_samples([5, 2, 4])
+    expected = torch.cat([stock(sample[None]).logits[0] for sample in samples])
+    patched = varlen.patch(stock)
+    assert_close(patched(**flat_batch(samples)).logits[0], expected, atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="sample of 6 tokens"):
+        patched(**flat_batch(random_samples([6, 2])))
+    with pytest.raises(ValueError, match="use_bidirectional_attention"):
+        varlen.patch(tiny_model("gemma2", use_bidirectional_attention=True))

@@ -6,7 +6,7 @@ and the tests compare every listed family with its samples run alone.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,6 +27,8 @@ class Family:
     llama_attention: bool = False
     # The RMS norms multiply by this plus their weight; None leaves them alone.
     norm_offset: float | None = None
+    # The logits are capped at the config's `final_logit_softcapping`.
+    caps_logits: bool = False
 
 
 def _roberta_head(model: Any, hidden: Tensor) -> Any:
@@ -39,6 +41,7 @@ def _distilbert_head(model: Any, hidden: Tensor) -> Any:
 
 _LLAMA = Family(llama_attention=True, norm_offset=0.0)
 _GEMMA = Family(llama_attention=True, norm_offset=1.0)
+_CAPPED_GEMMA = replace(_GEMMA, caps_logits=True)
 _RMS_NORMED = Family(norm_offset=0.0)
 _COHERE = Family(lambda model, hidden: hidden * model.config.logit_scale)
 _ROBERTA = Family(_roberta_head, learned_positions=True, positions_after_padding=True)
@@ -52,8 +55,8 @@ FAMILIES = {
     "qwen3": _LLAMA,
     "qwen3_moe": _LLAMA,
     "gemma": _GEMMA,
-    "gemma2": _GEMMA,
-    "gemma3_text": _GEMMA,
+    "gemma2": _CAPPED_GEMMA,
+    "gemma3_text": _CAPPED_GEMMA,
     "granite": Family(
         lambda model, hidden: hidden / model.config.logits_scaling,
         llama_attention=True,
@@ -113,6 +116,8 @@ def family_of(model: Any) -> Family:
         cause = "its code is not that of transformers"
     elif getattr(config, "add_cross_attention", False):
         cause = "it has cross-attention"
+    elif config.model_type == "gemma2" and getattr(config, "use_bidirectional_attention", False):
+        cause = "with use_bidirectional_attention, its masks and its layers disagree"
     else:
         return family
     raise ValueError(

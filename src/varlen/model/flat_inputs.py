@@ -88,6 +88,9 @@ def length_limit(config: Any) -> tuple[int | None, str]:
         reserved = config.pad_token_id + 1 if family.positions_after_padding else 0
         limit = config.max_position_embeddings - reserved
         return limit, f"it has learned {limit} positions"
+    window = getattr(config, "sliding_window", None)
+    if window and not getattr(config, "is_causal", True) and config.model_type != "modernbert":
+        return window, f"with is_causal false, its masks and its layers disagree past {window}"
     rope = getattr(config, "rope_parameters", None) or {}
     for kind in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if kind.get("rope_type") in ("dynamic", "longrope"):

@@ -54,7 +54,7 @@ class SummedLoss(nn.Module):
             output.weight,
             output.bias,
             labels.flatten()[positions],
-            getattr(model.config, "final_logit_softcapping", None),
+            model.config.final_logit_softcapping if self._family.caps_logits else None,
         )
         return loss
 

@@ -36,7 +36,8 @@ def patch(model: Model) -> Model:
     transformer = find_transformer(model)
     family = family_of(transformer)
     _use_our_attention(transformer)
-    base = transformer.base_model
+    # OPT's language model goes past its base model, straight to the decoder within.
+    base = getattr(transformer.base_model, "decoder", transformer.base_model)
     if not any(isinstance(hook, FlatInputs) for hook in base._forward_pre_hooks.values()):
         pools = any(cls.__name__.endswith(_POOLING_HEADS) for cls in type(transformer).__mro__)
         hook = FlatInputs(type(transformer).__name__, pools)
