@@ -126,6 +126,14 @@ def test_other_changes_apply_and_are_told(config, reference, tmp_path, capsys):
     assert column(tmp_path)[6] != pytest.approx(reference[1]["loss"][6], abs=1e-3)
 
 
+def test_a_new_key_and_a_finished_run_are_told(config, tmp_path, capsys):
+    run(config, ["train.steps=5", "optimizer.eps=0.5"])
+    printed = capsys.readouterr().out
+    assert "optimizer.eps was unset, and is now 0.5" in printed
+    assert "nothing is left to train" in printed
+    assert len(column(tmp_path)) == 5
+
+
 @pytest.mark.parametrize(("every", "step"), [(1, 6), (100, 7)])
 def test_values_that_are_not_finite_spoil_no_checkpoint(config, tmp_path, monkeypatch, every, step):
     """The update of step 6 ruins the weights, while that step's own loss is still finite."""

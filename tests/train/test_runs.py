@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import threading
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ from tests.train.cases import (
     samples_of_steps,
 )
 from tests.train.jobs import write_config
-from varlen.train import run
+from varlen.train import display, run
 
 CLASSIFIER = "AutoModelForSequenceClassification"
 
@@ -158,6 +159,35 @@ def test_a_model_that_patch_refuses_trains_when_padded(store, tmp_path):
         run(config)
     run(config, ["data.layout=padded"])
     assert_columns(tmp_path, plain_loop(fresh(bloom), samples_of_steps(store, layout="padded"), 5))
+
+
+def test_an_encoder_is_no_causal_model_unless_made_one(store, tmp_path):
+    config = config_for(store.path, tmp_path, BERT, steps=2)
+    with pytest.raises(ValueError, match="would see the tokens that it predicts"):
+        run(config, ["model.task=causal_lm"])
+    run(config, ["model.task=causal_lm", "model.config.is_decoder=true"])
+    model = fresh(BERT, is_decoder=True)
+    assert column(tmp_path)[0] == pytest.approx(
+        mean_loss(model, next(samples_of_steps(store))).item(), abs=1e-4
+    )
+
+
+def test_a_fraction_of_an_epoch_gains_no_step_from_rounding(make_store, tmp_path):
+    config = config_for(make_store(10).path, tmp_path, steps=None, epochs=1.1, stop_after=1)
+    config["data"] = {"store": config["data"]["store"], "batch_size": 1}
+    assert run(config).steps == 11
+
+
+def test_a_long_wait_is_explained_and_a_short_one_is_not(capsys, monkeypatch):
+    shown = display.Display(visible=True)
+    with shown.waiting("short"):
+        pass
+    monkeypatch.setattr(display, "_SECONDS_OF_SILENCE", 0)
+    said = threading.Event()
+    monkeypatch.setattr(shown, "say", lambda text: (print(text), said.set()))
+    with shown.waiting("long"):
+        said.wait(10)
+    assert capsys.readouterr().out == "long ...\n"
 
 
 def test_bf16_saves_the_fp32_masters(store, tmp_path):

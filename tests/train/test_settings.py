@@ -65,6 +65,18 @@ def test_a_missing_file_is_named(cli, tmp_path):
     assert (code, errors) == (1, f"error: {tmp_path}/absent.yaml: No such file or directory\n")
 
 
+def test_a_file_is_no_output_folder(cli, store, tmp_path):
+    path = write_config(tmp_path, config_for(store.path, tmp_path / "out"))
+    assert "train.out: must be a folder" in cli("train", path, f"train.out={path}")[2]
+
+
+def test_null_unsets_an_option_of_the_data():
+    data = {"files": "rows.csv", "text": "a", "tokenizer": "bytes", "layout": "padded"}
+    unset = [f"data.{key}=null" for key in data]
+    config = load_config({"model": {"name": "m"}, "data": data}, [*unset, "data.store=s"])
+    assert config.data.options == {}
+
+
 def test_an_exponent_without_a_point_is_a_float_everywhere(tmp_path):
     (tmp_path / "config.yaml").write_text(
         "model: {config: {model_type: llama, rms_norm_eps: 1e-5}}\n"

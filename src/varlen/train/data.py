@@ -10,8 +10,9 @@ from varlen.config.checking import Keys
 from varlen.data.loader import Loader
 from varlen.data.prepare import prepare
 from varlen.data.store import Store
+from varlen.model.families import FAMILIES
 from varlen.model.flat_inputs import length_limit
-from varlen.train.objective import LANGUAGE_TASKS, refusal_of, transformer_in
+from varlen.train.objective import LANGUAGE_TASKS, is_encoder, refusal_of, transformer_in
 from varlen.train.registries import models
 from varlen.train.sections import Config, Task
 from varlen.train.world import World
@@ -33,6 +34,9 @@ class Stores:
         """All ranks call this, and share the work of preparing."""
         data = config.data
         options = _pick(config, PREPARE_KEYS)
+        if "label" in options and data.store is None:
+            # `final/` will be given what its tokenizer makes of a text, and no token more.
+            options.setdefault("eos", False)
         source: Store | list[tuple[Store, float]]
         if isinstance(data.store, list):
             source = [(Store(path), weight) for path, weight in data.store]
@@ -118,8 +122,7 @@ def _fit_to_model(options: dict[str, Any], model: nn.Module, task: Task) -> None
     options.setdefault("layout", "flat" if flat_by_default else "padded")
     if transformer is None:
         return
-    if task not in LANGUAGE_TASKS:  # a decoder finds a sample's last token by this id
-        options.setdefault("pad_token_id", transformer.config.pad_token_id)
+    _fit_padding(options, transformer.config, task)
     if refusal := refusal_of(model):
         if options["layout"] == "flat":
             raise ValueError(f"{refusal}. With data.layout=padded it trains unpatched")
@@ -131,3 +134,20 @@ def _fit_to_model(options: dict[str, Any], model: nn.Module, task: Task) -> None
         options["max_length"] = min(limit, options.get("max_tokens") or limit)
     elif options["max_length"] > limit:
         raise ValueError(f"data.max_length: this model takes {limit} at most, since {cause}")
+
+
+def _fit_padding(options: dict[str, Any], config: Any, task: Task) -> None:
+    if task not in LANGUAGE_TASKS:  # a decoder finds a sample's last token by this id
+        own = config.pad_token_id
+        if options.setdefault("pad_token_id", own) != own:
+            raise ValueError(
+                f"data.pad_token_id: the model takes {own} for padding. "
+                "Set model.config.pad_token_id, which the loader follows"
+            )
+    family = FAMILIES.get(config.model_type)
+    counts_from_left = is_encoder(config) or (family is not None and family.learned_positions)
+    if counts_from_left and options["layout"] == "padded" and options.get("padding_side") == "left":
+        raise ValueError(
+            f"data.padding_side: {config.model_type} needs each sample at the start of its row, "
+            "so it trains with padding on the right"
+        )

@@ -1,6 +1,7 @@
 """Progress for a person: a live bar on a terminal, and a line now and then in a log."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from rich import progress
 from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 5.0
+_SECONDS_OF_SILENCE = 2.0
 
 
 class Display:
@@ -22,6 +24,17 @@ class Display:
 
     def say(self, text: str) -> None:
         self._console.print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))
+
+    @contextlib.contextmanager
+    def waiting(self, text: str) -> Iterator[None]:
+        """Says what is going on, if it takes long enough to make a person wonder."""
+        timer = threading.Timer(_SECONDS_OF_SILENCE, self.say, [f"{text} ..."])
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
 
     @contextlib.contextmanager
     def training(self, done: int, steps: int) -> Iterator[None]:

@@ -21,7 +21,7 @@ from varlen.train.plot import plot_loss
 from varlen.train.records import Records
 from varlen.train.sections import Config, TrainSection
 from varlen.train.settings import Source, flatten, load_config
-from varlen.train.vocabulary import check_vocabulary
+from varlen.train.vocabulary import check_vocabulary, end_token_warning
 from varlen.train.world import World, join_world
 
 # A checkpoint's weights and optimizer state mean nothing under another value of these.
@@ -49,7 +49,8 @@ def _train(config: Config, world: World, display: Display, cleanup: contextlib.E
     out = Path(config.train.out)
     world.on_first(lambda: _claim(out, cleanup))
     folder = CheckpointFolder(out / "checkpoints", world, config.train.keep_checkpoints)
-    checkpoint = folder.newest(display.say)
+    with display.waiting("checking the newest checkpoint"):
+        checkpoint = folder.newest(display.say)
     settings = json.loads(json.dumps(flatten(config), default=str))
     if checkpoint is not None:
         _compare_settings(checkpoint, settings, display)
@@ -60,8 +61,11 @@ def _train(config: Config, world: World, display: Display, cleanup: contextlib.E
         )
 
     stores = Stores.open(config)
-    model, task = build_model(config, stores, world)
-    save_tokenizer = check_vocabulary(config.model, stores, model, world)
+    with display.waiting(f"loading {config.model.name or 'the model'}"):
+        model, task = build_model(config, stores, world)
+        save_tokenizer = check_vocabulary(config.model, stores, model, world)
+    if warning := world.on_first(lambda: end_token_warning(stores.first, model)):
+        display.say(warning)
     # The step must hold the same samples as before, also on another number of ranks.
     batches_per_step = config.data.options.get("batches_per_step") or (
         checkpoint.state["batches_per_step"] if checkpoint else world.size
@@ -75,7 +79,8 @@ def _train(config: Config, world: World, display: Display, cleanup: contextlib.E
     def save(step: int) -> None:
         tensors, values = learner_state(learner)
         state = {"loader": loader.state_dict(), "batches_per_step": batches_per_step}
-        path = folder.save(step, tensors, state | {"learner": values, "settings": settings})
+        with display.waiting("saving a checkpoint"):
+            path = folder.save(step, tensors, state | {"learner": values, "settings": settings})
         display.say(f"saved {path}")
 
     records = None
@@ -86,7 +91,8 @@ def _train(config: Config, world: World, display: Display, cleanup: contextlib.E
     loop = Loop(config, steps, learner, learner.feed(loader), eval_loader, display, records, save)
     result = loop.run(done)
     if result.step == steps:
-        export_model(learner, save_tokenizer, out / "final")
+        with display.waiting("saving the trained model"):
+            export_model(learner, save_tokenizer, out / "final")
         display.say(f"the trained model is in {out / 'final'}")
     else:
         display.say(f"stopped after step {result.step} of {steps}; {out} resumes from there")
@@ -96,6 +102,8 @@ def _train(config: Config, world: World, display: Display, cleanup: contextlib.E
 
 def _claim(out: Path, cleanup: contextlib.ExitStack) -> None:
     """Locks `out` for this run. The kernel unlocks it, however the process ends."""
+    if out.is_file():
+        raise ValueError(f"train.out: must be a folder, but {out} is a file")
     out.mkdir(parents=True, exist_ok=True)
     lock = cleanup.enter_context((out / ".lock").open("a"))
     deadline = time.monotonic() + _LOCK_WAIT_SECONDS  # a killed run takes a moment to go
@@ -113,14 +121,16 @@ def _claim(out: Path, cleanup: contextlib.ExitStack) -> None:
 
 
 def _compare_settings(checkpoint: Checkpoint, settings: dict[str, Any], display: Display) -> None:
-    for path, before in checkpoint.state["settings"].items():
-        now = settings.get(path)
+    saved = checkpoint.state["settings"]
+    for path in saved | settings:
+        before, now = saved.get(path), settings.get(path)
         if now != before and path in _FIXED_SETTINGS:
             raise ValueError(
                 f"{path}: this is {now}, but {checkpoint.path} was trained with {before}. "
                 "Give this run a train.out of its own"
             )
         if now != before and path != "train.stop_after":
+            before, now = ("unset" if value is None else value for value in (before, now))
             display.say(f"{path} was {before}, and is now {now}")
 
 
@@ -132,12 +142,20 @@ def _resume(
     try:
         loader.load_state_dict(checkpoint.state["loader"])
     except ValueError as error:
+        cause = str(error).removeprefix("cannot resume from this loader state: ")
         raise ValueError(
-            f"data: cannot resume {checkpoint.path}: {error}. "
+            f"data: cannot resume {checkpoint.path}: {cause}. "
             "To start afresh, give this run a train.out of its own"
         ) from error
-    restore_learner(learner, checkpoint, checkpoint.state["learner"])
-    display.say(f"resuming from {checkpoint.path}")
+    with display.waiting(f"reading {checkpoint.path}"):
+        restore_learner(learner, checkpoint, checkpoint.state["learner"])
+    if checkpoint.step < steps:
+        display.say(f"resuming from {checkpoint.path}")
+    else:
+        display.say(
+            f"nothing is left to train: {checkpoint.path} is this run's last step. Raise "
+            "train.steps or train.epochs to go on, or choose another train.out to start afresh"
+        )
     return checkpoint.step
 
 
@@ -147,7 +165,8 @@ def _count_steps(train: TrainSection, loader: Any) -> int:
     epochs, steps = 1 if train.epochs is None else train.epochs, 0
     for epoch in range(math.ceil(epochs)):  # each epoch is packed anew
         loader.set_epoch(epoch)
-        steps += math.ceil(loader.steps_per_epoch * min(epochs - epoch, 1))
+        # Rounded first, since 1.1 - 1 is a little more than a tenth.
+        steps += math.ceil(round(loader.steps_per_epoch * min(epochs - epoch, 1), 6))
     loader.set_epoch(0)
     if not steps:
         raise ValueError(f"train.epochs: {epochs:g} epochs of this data hold no step")
@@ -159,6 +178,6 @@ def _describe(learner: Learner, task: str, steps: int) -> str:
     parameters = sum(p.numel() for p in learner.weights.masters.values() if p.requires_grad)
     mesh = f", {world.replicas} replicated × {world.shards} sharded" if world.size > 1 else ""
     return (
-        f"{task}: {steps:,} steps on {parameters:,} parameters, in {learner.dtype_name} on "
-        f"{world.device.type}{mesh}"
+        f"{task}: {steps:,} step{'s' * (steps != 1)} on {parameters:,} parameters, in "
+        f"{learner.dtype_name} on {world.device.type}{mesh}"
     )

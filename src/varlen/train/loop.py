@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,13 +55,17 @@ class Loop:
         train = self.config.train
         last = min(self.steps, train.stop_after or self.steps)
         stream = self._endless_steps()
-        stopped_by = None
+        first, stopped_by = done + 1, None
         with StopRequest() as request, self.display.training(done, self.steps):
             if done == 0:
                 self._evaluate(0)
             while done < last and stopped_by is None:
                 done += 1
-                if self._step(done, stream, request):
+                with (
+                    self.display.waiting(f"running step {done}") if done == first else nullcontext()
+                ):
+                    stopping = self._step(done, stream, request)
+                if stopping:
                     stopped_by = request.received or signal.SIGTERM
                 # The checkpoint comes second, so that a resumed run has every evaluation.
                 if done == self.steps or _falls_on(done, train.eval_every):
@@ -109,7 +114,8 @@ class Loop:
     def _evaluate(self, step: int) -> None:
         if self.eval_loader is None:
             return
-        scores = self.learner.evaluate(self.eval_loader)
+        with self.display.waiting("evaluating on the held-out data"):
+            scores = self.learner.evaluate(self.eval_loader)
         if not math.isfinite(scores["loss"]):
             raise _diverged(step, f"the held-out loss is {scores['loss']:g}")
         if self.records is not None:

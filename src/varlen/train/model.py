@@ -2,18 +2,19 @@
 
 import contextlib
 import inspect
+import json
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import CONFIG_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from varlen.config.checking import Keys, check_keys, suggest
 from varlen.data.store import Store
 from varlen.train.data import Stores
-from varlen.train.objective import LANGUAGE_TASKS, transformer_in
+from varlen.train.objective import LANGUAGE_TASKS, is_encoder, transformer_in
 from varlen.train.registries import models
 from varlen.train.sections import Config, ModelSection, Task
 from varlen.train.sharding import parameters_without_values
@@ -140,13 +141,12 @@ def _vocabulary_settings(stores: Stores) -> dict[str, Any]:
     return settings | {"vocab_size": max(sizes)} if sizes else settings
 
 
-def _task_of(section: ModelSection, store: Store, config: Any | None) -> Task:
+def _task_of(section: ModelSection, store: Store, config: Any) -> Task:
     task = section.task
     if task is None and store.label_type is not None:
         return "regression" if store.label_type == "float" else "classification"
     if task is None:
-        encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING if config is not None else False
-        return "masked_lm" if encoder and not getattr(config, "is_decoder", False) else "causal_lm"
+        return "masked_lm" if is_encoder(config) else "causal_lm"
     fitting = {
         None: LANGUAGE_TASKS,
         "class": ("classification",),
@@ -155,6 +155,12 @@ def _task_of(section: ModelSection, store: Store, config: Any | None) -> Task:
     }[store.label_type]
     if task not in fitting:
         raise ValueError(f"model.task: {store.path} serves {' or '.join(fitting)}, not {task}")
+    # BART and its like have a decoder of their own for this task.
+    if task == "causal_lm" and is_encoder(config) and not config.is_encoder_decoder:
+        raise ValueError(
+            f"model.task: {config.model_type} is an encoder, so as a causal_lm it would see the "
+            "tokens that it predicts. Use masked_lm, or set model.config.is_decoder=true"
+        )
     return task
 
 
@@ -174,8 +180,22 @@ def _fit_head(config: Any, task: Task, stores: Stores) -> None:
         raise ValueError(
             f"model: num_labels is {config.num_labels}, but this {task} needs {needed}"
         )
-    if store.classes and len(store.classes) == config.num_labels:
-        config.id2label = dict(enumerate(store.classes))
-        config.label2id = {name: index for index, name in enumerate(store.classes)}
+    _require_same_numbers(store, [config.id2label[index] for index in sorted(config.id2label)])
+    config.id2label = config.id2label | dict(enumerate(store.classes or ()))
+    config.label2id = {name: index for index, name in config.id2label.items()}
     if getattr(config, "pad_token_id", None) is None:
-        config.pad_token_id = store.pad_token_id or store.eos_token_id or 0
+        ids = (store.pad_token_id, store.eos_token_id, 0)
+        config.pad_token_id = next(index for index in ids if index is not None)
+
+
+def _require_same_numbers(store: Store, names: list[str]) -> None:
+    """A head that knows a class by name would first have to unlearn its number."""
+    classes, known = store.classes or (), set(names)
+    for index, name in enumerate(classes):
+        if name in known and names[index] != name:
+            new = (other for other in classes if other not in known)
+            order = [own if own in classes else next(new, own) for own in names]
+            raise ValueError(
+                f'data: class {index} is "{name}" in {store.path}, but "{names[index]}" to the '
+                f"model. Prepare it with classes: {json.dumps(order)}"
+            )

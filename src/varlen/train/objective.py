@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
 from varlen.model import patch
 from varlen.model.families import family_of, find_transformer
@@ -21,6 +22,11 @@ def transformer_in(model: nn.Module) -> Any | None:
         return find_transformer(model)
     except TypeError:
         return None
+
+
+def is_encoder(config: Any) -> bool:
+    """Whether the tokens of a model with this config see those after them."""
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
 
 
 def refusal_of(model: nn.Module) -> str | None:

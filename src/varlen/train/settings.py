@@ -39,7 +39,10 @@ def load_config(source: Source, overrides: Iterable[str] = ()) -> Config:
         registries.import_user_module(module)
     for name in own.keys() & document.keys():
         keys = own[name] | _further_keys(name, document[name], own[name])
-        document[name] = check_keys(document[name], keys, name, elsewhere=paths)
+        # An option of the loader or of `prepare` that is null gets the trainer's default.
+        unset = (LOADER_KEYS | PREPARE_KEYS).hints if name == "data" else {}
+        section = {k: v for k, v in document[name].items() if v is not None or k not in unset}
+        document[name] = check_keys(section, keys, name, elsewhere=paths)
     with _extras_unannounced():
         config: Config = instantiate_dataclass(Config, document)
     _check_together(config)

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from varlen.data.store import Store
 from varlen.train.data import Stores
-from varlen.train.objective import transformer_in
+from varlen.train.objective import is_encoder, transformer_in
 from varlen.train.registries import models
 from varlen.train.sections import ModelSection
 from varlen.train.world import World
@@ -44,6 +44,31 @@ def check_vocabulary(
     return own.save_pretrained if own is not None else lambda folder: None
 
 
+def end_token_warning(store: Store, model: nn.Module) -> str | None:
+    """A classifier must not come to rely on a last token that its tokenizer does not add."""
+    transformer, end = transformer_in(model), store.eos_token_id
+    if transformer is None or store.label_type is None or not store.tokenizer_name:
+        return None
+    if end == transformer.config.pad_token_id and not is_encoder(transformer.config):
+        return None  # a decoder reads the token before it
+    if (
+        store[0]["input_ids"][-1:].tolist() != [end]
+        or end in _backend_of(store).encode("a").ids[1:]
+    ):
+        return None
+    return (
+        f"warning: the samples of {store.path} end in token {end}, which the tokenizer does not "
+        "add, so the trained model will need it appended to each text. To do without it, prepare "
+        "the data with --no-eos (data.eos=false)"
+    )
+
+
+def _backend_of(store: Store) -> Tokenizer:
+    with tempfile.TemporaryDirectory() as folder:
+        store.save_tokenizer(folder)
+        return Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
+
+
 def _tokenizer_of(name: str) -> Any | None:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
@@ -54,9 +79,7 @@ def _tokenizer_of(name: str) -> Any | None:
 
 
 def _require_same_tokens(store: Store, models_ids: dict[str, int], name: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        store.save_tokenizer(folder)
-        stores_ids = Tokenizer.from_file(str(Path(folder, "tokenizer.json"))).get_vocab()
+    stores_ids = _backend_of(store).get_vocab()
     tokens = {index: token for token, index in models_ids.items()}
     odd = [(i, token) for token, i in stores_ids.items() if tokens.get(i, token) != token]
     if len(odd) > _SHARE_THAT_MAY_DIFFER * len(stores_ids):
