@@ -172,6 +172,12 @@ def test_an_encoder_is_no_causal_model_unless_made_one(store, tmp_path):
     )
 
 
+def test_a_decoder_that_looks_both_ways_is_no_causal_model(store, tmp_path):
+    gemma = LLAMA | {"model_type": "gemma3_text", "use_bidirectional_attention": True}
+    with pytest.raises(ValueError, match="use_bidirectional_attention: with true, a causal_lm"):
+        run(config_for(store.path, tmp_path, gemma))
+
+
 def test_a_fraction_of_an_epoch_gains_no_step_from_rounding(make_store, tmp_path):
     config = config_for(make_store(10).path, tmp_path, steps=None, epochs=1.1, stop_after=1)
     config["data"] = {"store": config["data"]["store"], "batch_size": 1}

@@ -146,7 +146,7 @@ def _task_of(section: ModelSection, store: Store, config: Any) -> Task:
     if task is None and store.label_type is not None:
         return "regression" if store.label_type == "float" else "classification"
     if task is None:
-        return "masked_lm" if is_encoder(config) else "causal_lm"
+        task = "masked_lm" if is_encoder(config) else "causal_lm"
     fitting = {
         None: LANGUAGE_TASKS,
         "class": ("classification",),
@@ -161,6 +161,12 @@ def _task_of(section: ModelSection, store: Store, config: Any) -> Task:
             f"model.task: {config.model_type} is an encoder, so as a causal_lm it would see the "
             "tokens that it predicts. Use masked_lm, or set model.config.is_decoder=true"
         )
+    for key, unmasked in (("is_causal", False), ("use_bidirectional_attention", True)):
+        if task == "causal_lm" and getattr(config, key, None) is unmasked:
+            raise ValueError(
+                f"model.config.{key}: with {str(unmasked).lower()}, a causal_lm would see the "
+                "tokens that it predicts"
+            )
     return task
 
 
