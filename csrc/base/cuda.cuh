@@ -14,18 +14,18 @@ inline void check_cuda(cudaError_t status, const char* what) {
   if (status != cudaSuccess) fail<std::runtime_error>(what, ": ", cudaGetErrorString(status));
 }
 
-// One store of 16 bytes: nvcc may split a plain one. kStreaming has the caches drop them first.
-template <bool kStreaming = false>
+// One store of 16 bytes: nvcc may split a plain one.
 __device__ __forceinline__ void store_words(void* target, uint4 words) {
-  if constexpr (kStreaming) {
-    asm("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.x), "r"(words.y),
-        "r"(words.z), "r"(words.w)
-        : "memory");
-  } else {
-    asm("st.global.wb.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.x), "r"(words.y),
-        "r"(words.z), "r"(words.w)
-        : "memory");
-  }
+  asm("st.global.wb.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.x), "r"(words.y),
+      "r"(words.z), "r"(words.w)
+      : "memory");
+}
+
+// The same, for bytes that the caches should drop first.
+__device__ __forceinline__ void stream_words(void* target, uint4 words) {
+  asm("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.x), "r"(words.y),
+      "r"(words.z), "r"(words.w)
+      : "memory");
 }
 
 // Makes a tensor's device the current one for a scope, and launches on torch's stream for it.

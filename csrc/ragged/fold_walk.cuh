@@ -53,10 +53,10 @@ struct alignas(sizeof(T) * kPack) Pack {
 
   __device__ static void write(char* to, const Compute<T> (&x)[kPack]) {
     if constexpr (kPaired) {
-      store_words<true>(to, {narrow_pair<T>(x[0], x[1]), narrow_pair<T>(x[2], x[3]),
-                             narrow_pair<T>(x[4], x[5]), narrow_pair<T>(x[6], x[7])});
+      stream_words(to, {narrow_pair<T>(x[0], x[1]), narrow_pair<T>(x[2], x[3]),
+                        narrow_pair<T>(x[4], x[5]), narrow_pair<T>(x[6], x[7])});
     } else if constexpr (kPack == 4) {
-      store_words<true>(to, reinterpret<uint4>(float4{x[0], x[1], x[2], x[3]}));
+      stream_words(to, reinterpret<uint4>(float4{x[0], x[1], x[2], x[3]}));
     } else {
       *reinterpret_cast<T*>(to) = narrow<T>(x[0]);
     }
