@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(varlen LANGUAGES CXX)
 
 set(VARLEN_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
