@@ -87,9 +87,12 @@ class Bench:
             return {"input_ids": tokenizer(batch["text"], **only_ids)["input_ids"]}
 
         loaded = datasets.Dataset.from_json(str(file), cache_dir=str(self.folder()))
-        return loaded.map(
+        mapped = loaded.map(
             tokenize, batched=True, num_proc=num_proc, remove_columns=loaded.column_names
         )
+        # A map in several processes leaves the tokenizer's threads off, for all that come after it.
+        os.unsetenv("TOKENIZERS_PARALLELISM")
+        return mapped
 
     def bare_seconds(self, rows: list[Row], store: varlen.Store, is_bpe: bool) -> float:
         """Loading the tokenizer, and encoding texts that are in memory, with no result kept."""
