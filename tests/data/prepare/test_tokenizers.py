@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import numpy as np
@@ -251,3 +252,12 @@ def test_a_setting_that_gigatoken_passes_over_is_left_to_hugging_face(
         backend.add_tokens(["\u00e9!"])
     monkeypatch.setattr(encoder, "_sample", lambda *_: ["a"])  # As when such text is rare.
     assert ids_of(prepare([{"text": text}], out, backend)) == [backend.encode(text).ids]
+
+
+@pytest.mark.parametrize("chosen", [None, "true"])
+def test_the_librarys_thread_setting_is_left_as_it_was(chosen, tmp_path, monkeypatch):
+    monkeypatch.delenv("TOKENIZERS_PARALLELISM", raising=False)
+    if chosen:
+        monkeypatch.setenv("TOKENIZERS_PARALLELISM", chosen)
+    prepare([{"text": "a"}], tmp_path / "store", tokenizer="bytes")
+    assert os.environ.get("TOKENIZERS_PARALLELISM") == chosen

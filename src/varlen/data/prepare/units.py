@@ -18,6 +18,7 @@ from varlen.data.prepare.options import Options
 from varlen.data.prepare.reporter import Reporter
 from varlen.data.prepare.samples import SampleMaker, Samples
 from varlen.data.prepare.shards import PieceWriter, Record
+from varlen.data.prepare.tokenizer.backends import library_threads_off
 from varlen.data.prepare.work_folder import WorkFolder
 from varlen.data.store.manifest import hash_of
 
@@ -106,6 +107,7 @@ class UnitRunner:
         with ExitStack() as stack:
             stack.callback(self._give_up_claims)
             self._sealer = stack.enter_context(ThreadPoolExecutor(1))
+            stack.enter_context(library_threads_off())
             self._pool = ThreadPoolExecutor(self._threads)
             stack.callback(self._pool.shutdown, cancel_futures=True)
             self._work_on(chain(units[first:], units[:first]), wait=False)

@@ -6,9 +6,12 @@ token belongs to a span if any of it lies within.
 """
 
 import json
+import os
 import re
 import threading
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,6 +31,19 @@ class Encoded(NamedTuple):
 def encode_bytes(texts: pa.Array, spans: Catted | None) -> Encoded:
     data = Catted.of_bytes(texts)
     return Encoded(Catted(data.values.astype(np.int32), data.offsets), spans)
+
+
+@contextmanager
+def library_threads_off() -> Iterator[None]:
+    """`tokenizers` is faster on our threads, a block each, than in its pool. A user may insist."""
+    name = "TOKENIZERS_PARALLELISM"
+    chosen = name in os.environ
+    os.environ.setdefault(name, "false")
+    try:
+        yield
+    finally:
+        if not chosen:
+            os.environ.pop(name, None)
 
 
 class Exact:
