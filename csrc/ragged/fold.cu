@@ -15,16 +15,13 @@ namespace {
 
 constexpr int kThreads = kFoldThreads;
 
-// Tuned on an H100. A fold that reads twice gets narrow, deep teams, so that its rows fit the
-// stash.
-struct Aims {
-  int line_bytes;  // the least that a team reads of one row
-  int rows_each;   // of a thread, in a sequence of the mean length
-};
-constexpr Aims kReducing{128, 32};
-constexpr Aims kMapping{64, 8};
+// The least that a team reads of one row. A fold that reads twice gets narrower, deeper teams, so
+// that more of its rows fit the stash.
+constexpr int kReducingLineBytes = 128;
+constexpr int kMappingLineBytes = 64;
+constexpr int kRowsEach = 8;  // of a thread, in a sequence of the mean length
 constexpr int kChunkRowsEach = 64;
-constexpr int kStashedPacks = 16;  // of a thread: 64 KiB a block
+constexpr int kStashedPacks = 8;  // of a thread: with the sums, the 48 KiB that any block may have
 
 struct Geometry {
   int pack;  // columns a thread
@@ -47,9 +44,9 @@ Geometry geometry_of(const Fold& fold) {
   const int64_t packs = fold.columns / shape.pack;
   const int block = log2_ceil(kThreads);
   const int row = log2_ceil(packs);
-  const Aims aims = is_reduction(fold.kind) ? kReducing : kMapping;
-  const int line = std::min(log2_ceil(aims.line_bytes / (shape.pack * fold.itemsize)), 5);
-  const int wanted = log2_ceil(fold.rows / fold.sequences / aims.rows_each);
+  const int line_bytes = is_reduction(fold.kind) ? kReducingLineBytes : kMappingLineBytes;
+  const int line = std::min(log2_ceil(line_bytes / (shape.pack * fold.itemsize)), 5);
+  const int wanted = log2_ceil(fold.rows / fold.sequences / kRowsEach);
   shape.team.depth_log2 = std::min(wanted, block - std::min(row, line));
   shape.team.width_log2 = std::min(row, block - shape.team.depth_log2);
   shape.chunk_rows = std::max(128, kChunkRowsEach << shape.team.depth_log2);
@@ -66,8 +63,8 @@ struct Task {
 };
 
 __device__ Task sequence_task(const Fold& fold, int64_t i) {
-  const int64_t start = min(max(fold.offsets[i], int64_t{0}), fold.rows);
-  return {i, start, min(max(fold.offsets[i + 1], start), fold.rows) - start};
+  const int64_t start = std::clamp<int64_t>(fold.offsets[i], 0, fold.rows);
+  return {i, start, std::clamp(fold.offsets[i + 1], start, fold.rows) - start};
 }
 
 // The inverse of slot_of.
@@ -115,11 +112,14 @@ __global__ void __launch_bounds__(kThreads)
   const int step = !A::kRunning ? team.depth() : backwards ? -1 : 1;
   const int64_t row_bytes = fold.columns * sizeof(T);
   const int64_t at = column * sizeof(T);
-  const Walk<A, T, kPack> walk{{fold.x + row * fold.x_stride + at, step * fold.x_stride},
-                               {fold.y + row * fold.y_stride + at, step * fold.y_stride},
-                               {fold.out + row * row_bytes + at, step * row_bytes},
+  const Walk<A, T, kPack> walk{fold.x + row * fold.x_stride + at,
+                               fold.y + row * fold.y_stride + at,
+                               fold.out + row * row_bytes + at,
+                               step * fold.x_stride,
+                               step * fold.y_stride,
+                               step * row_bytes,
                                A::kRunning
-                                   ? min(max(rows - team.lane() * share, 0), share)
+                                   ? std::clamp(rows - team.lane() * share, 0, share)
                                    : (rows + team.depth() - 1 - team.lane()) >> team.depth_log2,
                                stashed};
 
@@ -222,11 +222,7 @@ struct Launcher {
       auto* kernel = shape.pack > 1 ? fold_chunks<A, T, kPack> : fold_chunks<A, T, 1>;
       const bool rereads = shape.pack > 1 && !is_reduction(fold.kind) && (A::kRunning || !merged);
       const int stashed = rereads ? kStashedPacks / (A::kTakesTwo ? 2 : 1) : 0;
-      const int bytes = rereads ? kStashedPacks * kThreads * kPackBytes : 0;
-      if (rereads) {
-        check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-                   "asking for shared memory");
-      }
+      const int bytes = stashed * (A::kTakesTwo ? 2 : 1) * kThreads * kPackBytes;
       scope.launch(kernel, static_cast<unsigned>(ceil_div<int64_t>(threads, kThreads)), kThreads,
                    bytes, fold, shape, slots, tasks, merged, stashed);
     };

@@ -13,24 +13,9 @@ namespace varlen::ragged {
 inline constexpr int kPackBytes = 16;
 inline constexpr int kWalkBatch = 4;  // the rows that a thread has in registers
 
-// Two 16-bit values stay in one word. Were they kept apart, each load would have to arrive, and be
-// split, before the next could start.
 template <class T, int kPack>
 struct alignas(sizeof(T) * kPack) Pack {
-  static constexpr bool kPaired = kPack == 8;
-  std::conditional_t<kPaired, uint32_t, T> words[kPaired ? kPack / 2 : kPack];
-
-  __device__ static Pack full_of(Compute<T> value) {
-    Pack pack;
-    for (auto& word : pack.words) {
-      if constexpr (kPaired) {
-        word = narrow_pair<T>(value, value);
-      } else {
-        word = narrow<T>(value);
-      }
-    }
-    return pack;
-  }
+  T values[kPack];
 
   template <bool kLastUse>
   __device__ static Pack read(const char* from) {
@@ -43,37 +28,24 @@ struct alignas(sizeof(T) * kPack) Pack {
   }
 
   __device__ Compute<T> operator[](int c) const {
-    if constexpr (kPaired) {
-      const float2 pair = widen_pair<T>(words[c / 2]);
+    if constexpr (kPack == 8) {
+      const float2 pair = widen_pair<T>(reinterpret<Pack<uint32_t, 4>>(*this).values[c / 2]);
       return c % 2 == 0 ? pair.x : pair.y;
     } else {
-      return widen(words[c]);
+      return widen(values[c]);
     }
   }
 
   __device__ static void write(char* to, const Compute<T> (&x)[kPack]) {
-    if constexpr (kPaired) {
-      stream_words(to, {narrow_pair<T>(x[0], x[1]), narrow_pair<T>(x[2], x[3]),
-                        narrow_pair<T>(x[4], x[5]), narrow_pair<T>(x[6], x[7])});
+    if constexpr (kPack == 8) {
+      stream_words(to, uint4{narrow_pair<T>(x[0], x[1]), narrow_pair<T>(x[2], x[3]),
+                             narrow_pair<T>(x[4], x[5]), narrow_pair<T>(x[6], x[7])});
     } else if constexpr (kPack == 4) {
       stream_words(to, reinterpret<uint4>(float4{x[0], x[1], x[2], x[3]}));
     } else {
       *reinterpret_cast<T*>(to) = narrow<T>(x[0]);
     }
   }
-};
-
-// The addresses of a thread's rows.
-template <class Byte>
-struct Stepped {
-  Byte* first;
-  int64_t step;
-
-  // Hides where the two came from, or nvcc works them out again for every row.
-  __device__ Stepped(Byte* address, int64_t bytes) : first(address), step(bytes) {
-    asm("" : "+l"(first), "+l"(step));
-  }
-  __device__ Byte* operator[](uint32_t row) const { return first + row * step; }
 };
 
 // A fold with a row for each token reads its input twice. The first `stashed` rows wait in shared
@@ -85,9 +57,12 @@ struct Walk {
   static constexpr bool kStashes = A::kMaps && kPack > 1;
   static constexpr int kInputs = A::kTakesTwo ? 2 : 1;
 
-  Stepped<const char> x;
-  Stepped<const char> y;
-  Stepped<char> out;
+  const char* x;
+  const char* y;
+  char* out;
+  int64_t x_step;
+  int64_t y_step;
+  int64_t out_step;
   int rows;
   int stashed;  // a multiple of kWalkBatch
 
@@ -98,7 +73,9 @@ struct Walk {
 
   template <bool kLastUse>
   __device__ void read(int row, P (&xs)[kWalkBatch], P (&ys)[kWalkBatch]) const {
-    for (int k = 0; k < kWalkBatch; ++k) xs[k] = ys[k] = P::full_of(A::kNeutral);
+    P neutral;
+    for (T& value : neutral.values) value = narrow<T>(A::kNeutral);
+    for (int k = 0; k < kWalkBatch; ++k) xs[k] = ys[k] = neutral;
     if (kStashes && row < stashed) {
       __pipeline_wait_prior(0);
 #pragma unroll
@@ -110,8 +87,8 @@ struct Walk {
 #pragma unroll
     for (int k = 0; k < kWalkBatch; ++k) {
       if (row + k < rows) {
-        xs[k] = P::template read<kLastUse>(x[row + k]);
-        if (A::kTakesTwo) ys[k] = P::template read<kLastUse>(y[row + k]);
+        xs[k] = P::template read<kLastUse>(x + (row + k) * x_step);
+        if (A::kTakesTwo) ys[k] = P::template read<kLastUse>(y + (row + k) * y_step);
       }
     }
   }
@@ -120,8 +97,8 @@ struct Walk {
   __device__ void add(A (&sums)[kPack], FoldKind kind) const {
     if constexpr (kStashes) {
       for (int row = 0; row < min(rows, stashed); ++row) {
-        __pipeline_memcpy_async(&stash(row, 0), x[row], kPackBytes);
-        if (A::kTakesTwo) __pipeline_memcpy_async(&stash(row, 1), y[row], kPackBytes);
+        __pipeline_memcpy_async(&stash(row, 0), x + row * x_step, kPackBytes);
+        if (A::kTakesTwo) __pipeline_memcpy_async(&stash(row, 1), y + row * y_step, kPackBytes);
       }
       __pipeline_commit();
     }
@@ -150,7 +127,7 @@ struct Walk {
         for (int c = 0; c < kPack; ++c) {
           mapped[c] = sums[c].template map<kCoarse>(xs[k][c], ys[k][c], kind);
         }
-        if (row + k < rows) P::write(out[row + k], mapped);
+        if (row + k < rows) P::write(out + (row + k) * out_step, mapped);
       }
     }
   }

@@ -10,7 +10,7 @@ from varlen import _core
 _MULTIPLE = 32  # of the sizes that the core takes
 _LEAST_WIDTH = 4096
 _LEAST_ROWS = 8  # With fewer, the sums take more memory traffic than they save.
-_ROWS_IN_A_SUM = 64
+_ROWS_IN_A_SUM = 32
 
 
 def prelu_gradients(x: Tensor, weight: Tensor, grad: Tensor) -> list[Tensor] | None:
