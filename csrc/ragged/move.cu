@@ -24,9 +24,9 @@ struct Parameters {
 
 // A block writes one tile of consecutive words of the target. First its threads find the source
 // of each row in the tile, then they copy.
-template <class Word, int kEach>
+template <class Word>
 __global__ void __launch_bounds__(kThreads) move_tile(const __grid_constant__ Parameters in) {
-  constexpr int kTile = kThreads * kEach;
+  constexpr int kTile = kThreads * kWordsEach<Word>;
   __shared__ const Word* sources[kTile];
   __shared__ int64_t group_range[2];
 
@@ -61,9 +61,9 @@ __global__ void __launch_bounds__(kThreads) move_tile(const __grid_constant__ Pa
   }
   __syncthreads();
 
-  Word values[kEach];
+  Word values[kWordsEach<Word>];
 #pragma unroll
-  for (int k = 0; k < kEach; ++k) {
+  for (int k = 0; k < kWordsEach<Word>; ++k) {
     const int word = k * kThreads + threadIdx.x;
     values[k] = *reinterpret_cast<const Word*>(in.map.fill);
     if (word < words) {
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) move_tile(const __grid_constant__ Pa
   }
   Word* target = reinterpret_cast<Word*>(map.target) + begin;
 #pragma unroll
-  for (int k = 0; k < kEach; ++k) {
+  for (int k = 0; k < kWordsEach<Word>; ++k) {
     const int word = k * kThreads + threadIdx.x;
     if (word < words) target[word] = values[k];
   }
@@ -82,12 +82,12 @@ __global__ void __launch_bounds__(kThreads) move_tile(const __grid_constant__ Pa
 
 template <class Word>
 void launch(Parameters& in, const Device& device) {
-  constexpr int kEach = kWordsEach<Word>;
   in.row_words = in.map.row_bytes / sizeof(Word);
   in.words = in.map.rows * in.row_words;
   in.reciprocal = static_cast<uint32_t>((int64_t{1} << 32) / in.row_words + 1);
-  const auto tiles = static_cast<unsigned>(ceil_div<int64_t>(in.words, kThreads * kEach));
-  CudaScope(device).launch(move_tile<Word, kEach>, tiles, kThreads, 0, in);
+  const auto tiles =
+      static_cast<unsigned>(ceil_div<int64_t>(in.words, kThreads * kWordsEach<Word>));
+  CudaScope(device).launch(move_tile<Word>, tiles, kThreads, 0, in);
 }
 
 }  // namespace

@@ -83,8 +83,8 @@ def run_rank(rank, store, bert, start_method, cases, results):
 
 
 MANY_CORES = pytest.mark.skipif(
-    len(os.sched_getaffinity(0)) < 4 and not os.environ.get("VARLEN_SLOW_TESTS"),
-    reason="starts 16 interpreters; VARLEN_SLOW_TESTS=1 runs it on few cores",
+    len(os.sched_getaffinity(0)) < 4 and os.environ.get("VARLEN_SLOW") != "1",
+    reason="starts 16 interpreters; VARLEN_SLOW=1 runs it on few cores",
 )
 
 

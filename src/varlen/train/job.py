@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from varlen.data.store.printing import counted
 from varlen.train.checkpoint import Checkpoint, CheckpointFolder, learner_state, restore_learner
 from varlen.train.data import Stores, make_loaders
 from varlen.train.display import Display
@@ -178,6 +179,6 @@ def _describe(learner: Learner, task: str, steps: int) -> str:
     parameters = sum(p.numel() for p in learner.weights.masters.values() if p.requires_grad)
     mesh = f", {world.replicas} replicated × {world.shards} sharded" if world.size > 1 else ""
     return (
-        f"{task}: {steps:,} step{'s' * (steps != 1)} on {parameters:,} parameters, in "
+        f"{task}: {counted(steps, 'step')} on {parameters:,} parameters, in "
         f"{learner.dtype_name} on {world.device.type}{mesh}"
     )

@@ -80,7 +80,7 @@ class Rows:
             return Catted(values, offsets)
         last_taken = _TEXT if wanted.holds is Holds.TEXT else _BOOLEAN
         for index in np.flatnonzero(kinds > last_taken).tolist():
-            self._wrong(int(index), wanted, _CELL_NAMES[kinds[index]])
+            self._wrong(index, wanted, _CELL_NAMES[kinds[index]])
         if (kinds <= _NULL).any():
             return pc.if_else(pa.array(kinds > _NULL), strings, pa.scalar(None, strings.type))
         return strings
