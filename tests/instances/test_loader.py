@@ -194,6 +194,20 @@ def test_batches_per_epoch_goes_on_and_wraps_round(limit, workers):
     assert flat(numbers(pickle.loads(pickle.dumps(loader))))[:2] == [0, 1]
 
 
+@MODES
+@pytest.mark.parametrize("workers", [0, 2])
+def test_batches_per_epoch_goes_on_however_the_iterators_end(limit, workers):
+    loader = indexed_loader(
+        99, batch_size=2, batches_per_epoch=2, num_workers=workers, max_instances_in_memory=limit
+    )
+    peek = iter(loader)
+    batches = [next(peek), *loader]
+    del peek
+    for _ in range(3):
+        batches += itertools.islice(loader, len(loader))  # which never sees the iterator's end
+    assert flat(numbers(batches)) == list(range(18))
+
+
 def test_batches_per_epoch_shuffles_each_pass_anew():
     order = flat(numbers(indexed_loader(20, batch_size=5, shuffle=True, batches_per_epoch=8)))
     assert sorted(order[:20]) == sorted(order[20:]) == list(range(20))

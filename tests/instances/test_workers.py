@@ -201,6 +201,14 @@ def test_dropping_a_loader_ends_its_unfinished_pass():
     assert multiprocessing.active_children() == []
 
 
+def test_a_fork_takes_nothing_from_its_parents_pass():
+    options = {"num_workers": 2, "max_instances_in_memory": 8, "batches_per_epoch": 20}
+    loader = indexed_loader(FOREVER, batch_size=2, **options)
+    assert flat(numbers(loader)) == list(range(40))
+    assert flat(in_a_fork(numbers, loader)) == list(range(40))
+    assert flat(numbers(loader)) == list(range(40, 80))
+
+
 def is_gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import multiprocessing
+import os
 import random
 import sys
 import warnings
@@ -125,6 +126,8 @@ class MultiProcessDataLoader(DataLoader):
         self._passes = 0
         self._settled_seed: int | None = None
         self._paused: Pass | None = None
+        self._paused_in = 0  # a process id
+        self._drawn = 0  # batches, by all counted epochs
         self._vocab: Vocabulary | None = None
         self._table: Table | None = None
         self._instances: list[Instance] | None = None
@@ -212,16 +215,24 @@ class MultiProcessDataLoader(DataLoader):
 
     def _counted(self) -> Pass:
         """The next `batches_per_epoch` batches of one pass after another."""
+        if self._instances is None and self._paused_in != os.getpid():
+            self.close()  # a fork would read from the same pipes or files as its parent
+        self._paused_in = os.getpid()
+        left, drawn = self.batches_per_epoch or 0, self._drawn
         try:
-            for _ in range(self.batches_per_epoch or 0):
+            while left:
                 if self._paused is None or (rows := next(self._paused, None)) is None:
                     self._settled_seed = None
                     self._paused = self._pass()
                     if (rows := next(self._paused, None)) is None:
                         raise ValueError(f"too few instances in {self.data_path!r} for one batch")
+                left -= 1
+                drawn = self._drawn = self._drawn + 1
                 yield rows
         except BaseException:
-            if self._instances is None and self.num_workers:  # the loop was left early
+            # An epoch that has given its last batch was not left early, and one that is dropped
+            # after a later one has begun no longer owns the pass.
+            if left and drawn == self._drawn and self._instances is None and self.num_workers:
                 self.close()
             raise
 
