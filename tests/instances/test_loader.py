@@ -208,6 +208,14 @@ def test_batches_per_epoch_goes_on_however_the_iterators_end(limit, workers):
     assert flat(numbers(batches)) == list(range(18))
 
 
+@MODES
+def test_epochs_that_overlap_have_orders_of_their_own(limit):
+    options = {"batch_size": 4, "shuffle": True, "seed": 1, "max_instances_in_memory": limit}
+    loader, twin = indexed_loader(24, **options), indexed_loader(24, **options)
+    first, second = map(numbers, zip(*zip(loader, loader, strict=True), strict=True))
+    assert first == numbers(twin) != second == numbers(twin)
+
+
 def test_batches_per_epoch_shuffles_each_pass_anew():
     order = flat(numbers(indexed_loader(20, batch_size=5, shuffle=True, batches_per_epoch=8)))
     assert sorted(order[:20]) == sorted(order[20:]) == list(range(20))

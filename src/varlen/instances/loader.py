@@ -124,7 +124,8 @@ class MultiProcessDataLoader(DataLoader):
 
         self._seed = seed
         self._passes = 0
-        self._settled_seed: int | None = None
+        self._next_seed: int | None = None
+        self._running_seed: int | None = None
         self._paused: Pass | None = None
         self._paused_in = 0  # a process id
         self._drawn = 0  # batches, by all counted epochs
@@ -190,7 +191,8 @@ class MultiProcessDataLoader(DataLoader):
         if not isinstance(sampler, MaxTokensBatchSampler):
             return sampler.get_num_batches(self._instances)
         # The noise decides the count, so the coming pass's seed has to be settled now.
-        return len(plan(sampler, self._whole_table(), self._settle_seed(), 0))
+        seed = self._settle_seed() if self._running_seed is None else self._running_seed
+        return len(plan(sampler, self._whole_table(), seed, 0))
 
     def __iter__(self) -> Iterator[TensorDict]:
         if self._vocab is None:
@@ -208,10 +210,10 @@ class MultiProcessDataLoader(DataLoader):
                 yield batch
         finally:
             epoch.close()
-            self._settled_seed = None
+            self._running_seed = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(["_paused", "_table", "_transfer"])
+        return vars(self) | dict.fromkeys(["_paused", "_running_seed", "_table", "_transfer"])
 
     def _counted(self) -> Pass:
         """The next `batches_per_epoch` batches of one pass after another."""
@@ -222,7 +224,6 @@ class MultiProcessDataLoader(DataLoader):
         try:
             while left:
                 if self._paused is None or (rows := next(self._paused, None)) is None:
-                    self._settled_seed = None
                     self._paused = self._pass()
                     if (rows := next(self._paused, None)) is None:
                         raise ValueError(f"too few instances in {self.data_path!r} for one batch")
@@ -240,6 +241,7 @@ class MultiProcessDataLoader(DataLoader):
         """Every instance once. It holds no reference to the loader, and so ends when that does."""
         assert self._vocab is not None
         sampler, seed = self._sampler(), self._settle_seed()
+        self._running_seed, self._next_seed = seed, None
         self._passes += 1
         if self._instances is None:
             return _windows(self._read(seed), self.max_instances_in_memory or 1, sampler, seed)
@@ -253,10 +255,10 @@ class MultiProcessDataLoader(DataLoader):
         return PlainSampler(self.batch_size or 1, self.shuffle, self.drop_last)
 
     def _settle_seed(self) -> int:
-        """The seed of the epoch that is under way, or else of the next."""
-        if self._settled_seed is None:
-            self._settled_seed = random_seed() if self._seed is None else self._pass_seed()
-        return self._settled_seed
+        """The seed of the next pass."""
+        if self._next_seed is None:
+            self._next_seed = random_seed() if self._seed is None else self._pass_seed()
+        return self._next_seed
 
     def _pass_seed(self) -> int:
         words = np.random.SeedSequence(self._seed, spawn_key=[self._passes])
