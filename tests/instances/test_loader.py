@@ -260,6 +260,35 @@ def test_a_second_vocabulary_replaces_the_first():
     assert next(iter(loader))["parity"].tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_second_vocabulary_reaches_instances_that_a_streamed_reader_keeps(workers):
+    instances = [Instance({"y": LabelField("odd")})]
+    instances[0].index_fields(vocabulary())
+    options = {"batch_size": 1, "num_workers": workers, "max_instances_in_memory": 1}
+    loader = indexed_loader(instances, ListReader(), **options)
+    assert next(iter(loader))["y"].tolist() == [1]
+    loader.index_with(Vocabulary(tokens_to_add={"labels": ["odd", "even"]}))
+    assert next(iter(loader))["y"].tolist() == [0]
+
+
+@pytest.mark.parametrize("per_epoch", [None, 1])
+@pytest.mark.parametrize("how", ["add_field", "with a vocabulary", "index_fields", "lent"])
+def test_a_changed_field_shows_in_the_next_epoch(how, per_epoch):
+    loader = indexed_loader(4, batch_size=2, batches_per_epoch=per_epoch)
+    instances, unfinished = list(loader.iter_instances()), loader.iter_instances()
+    assert list(loader)[-1]["parity"].tolist() == [0, 1]
+    for instance in instances:
+        if how == "lent":
+            next(unfinished).fields["parity"] = LabelField(1, skip_indexing=True)
+            continue
+        vocab = vocabulary() if how == "with a vocabulary" else None
+        instance.add_field("parity", LabelField("odd"), vocab)
+        if how == "index_fields":
+            instance.index_fields(vocabulary())
+    last = list(loader)[-1]
+    assert (last["number"], last["parity"].tolist()) == ([2, 3], [1, 1])
+
+
 def test_changes_to_the_instances_reach_the_batches():
     loader = indexed_loader(2, batch_size=2)
     instances = list(loader.iter_instances())

@@ -13,12 +13,13 @@ class Instance(Mapping[str, Field[Any]]):
     'spam'
     """
 
-    __slots__ = ("fields", "indexed")
+    __slots__ = ("_revision", "fields", "indexed")
 
     def __init__(self, fields: MutableMapping[str, Field[Any]]) -> None:
         for name, field in fields.items():
             _check(name, field)
         self.fields = fields
+        self._revision = 0  # tells loaders that their arrays are out of date
         self.indexed = False
 
     def __getitem__(self, name: str) -> Field[Any]:
@@ -39,6 +40,7 @@ class Instance(Mapping[str, Field[Any]]):
         """Adds or replaces a field. If the instance is indexed, `vocab` indexes the field now."""
         _check(field_name, field)
         self.fields[field_name] = field
+        self._revision += 1
         if vocab is None:
             self.indexed = False
         elif self.indexed:

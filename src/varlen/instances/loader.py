@@ -130,7 +130,9 @@ class MultiProcessDataLoader(DataLoader):
         self._paused_in = 0  # a process id
         self._drawn = 0  # batches, by all counted epochs
         self._vocab: Vocabulary | None = None
+        self._reindex = False
         self._table: Table | None = None
+        self._lent = False  # whether a caller has had instances, and so may have changed them
         self._instances: list[Instance] | None = None
         if max_instances_in_memory is None:
             self._instances = list(self.iter_instances())
@@ -153,18 +155,20 @@ class MultiProcessDataLoader(DataLoader):
     def index_with(self, vocab: Vocabulary) -> None:
         """Sets the vocabulary. A second call indexes all instances again."""
         self.close()
-        again, self._vocab, self._table = self._vocab is not None, vocab, None
+        self._reindex, self._vocab, self._table = self._vocab is not None, vocab, None
         for instance in self._instances or ():
-            instance.indexed &= not again
+            instance.indexed &= not self._reindex
             instance.index_fields(vocab)
 
     def iter_instances(self) -> Iterator[Instance]:
         """All instances, in the reader's order."""
         if self._instances is not None:
             try:
-                yield from self._instances
+                for instance in self._instances:
+                    self._lent = True
+                    yield instance
             finally:
-                self._table = None  # the caller may have changed them
+                self._lent = True
             return
         # This draws nothing, so that later shuffles are the same with and without workers.
         seed = hash(random.getstate()[1]) % 2**63 if self._seed is None else self._pass_seed()
@@ -220,6 +224,8 @@ class MultiProcessDataLoader(DataLoader):
         if self._instances is None and self._paused_in != os.getpid():
             self.close()  # a fork would read from the same pipes or files as its parent
         self._paused_in = os.getpid()
+        if self._instances is not None and self._paused is not None:
+            self._whole_table()  # the rest of the pass shows changes to its instances
         left, drawn = self.batches_per_epoch or 0, self._drawn
         try:
             while left:
@@ -239,14 +245,12 @@ class MultiProcessDataLoader(DataLoader):
 
     def _pass(self) -> Pass:
         """Every instance once. It holds no reference to the loader, and so ends when that does."""
-        assert self._vocab is not None
         sampler, seed = self._sampler(), self._settle_seed()
         self._running_seed, self._next_seed = seed, None
         self._passes += 1
         if self._instances is None:
             return _windows(self._read(seed), self.max_instances_in_memory or 1, sampler, seed)
         table = self._whole_table()
-        table.index(self._vocab)
         return ((table, ids) for ids in plan(sampler, table, seed, 0))
 
     def _sampler(self) -> BatchSampler:
@@ -268,12 +272,20 @@ class MultiProcessDataLoader(DataLoader):
         instances = self._instances or []
         if self._table is None or not self._table.holds(instances):
             self._table = Table(instances)
+        self._table.catch_up(self._vocab, changed=self._lent)
+        self._lent = False
         return self._table
 
     def _read(self, seed: int) -> Generator[Instance, None, None]:
         rank = self.reader.get_distributed_info()
         job = Job(
-            self.reader, self.data_path, self._vocab, rank, seed, self.max_instances_in_memory
+            self.reader,
+            self.data_path,
+            self._vocab,
+            self._reindex,
+            rank,
+            seed,
+            self.max_instances_in_memory,
         )
         if self.num_workers:
             return read_in_workers(job, self.num_workers, self.start_method)
@@ -346,6 +358,7 @@ def _read_here(job: Job) -> Generator[Instance, None, None]:
         if overrides(job.reader, "read"):  # which may not have applied them
             job.reader.apply_token_indexers(instance)
         if job.vocab is not None:
+            instance.indexed &= not job.reindex
             instance.index_fields(job.vocab)
         yield instance
 

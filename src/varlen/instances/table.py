@@ -29,17 +29,23 @@ class Table:
     def __init__(self, instances: Iterable[Instance]) -> None:
         self.instances = list(instances)
         self._lengths: dict[str, Ids] = {}
+        self._revisions = 0
 
     def holds(self, instances: list[Instance]) -> bool:
         same = map(operator.is_, instances, self.instances)
         return len(instances) == len(self.instances) and all(same)
 
-    def index(self, vocab: Vocabulary) -> None:
-        """Catches up with instances that have been given new fields."""
-        for instance in itertools.filterfalse(operator.attrgetter("indexed"), self.instances):
-            instance.index_fields(vocab)
+    def catch_up(self, vocab: Vocabulary | None, changed: bool) -> None:
+        """Indexes new fields, and forgets what was worked out from instances that have changed."""
+        revisions = sum(map(operator.attrgetter("_revision"), self.instances))
+        unindexed = list(itertools.filterfalse(operator.attrgetter("indexed"), self.instances))
+        if changed or unindexed or revisions != self._revisions:
             vars(self).pop("_columns", None)
             self._lengths.clear()
+            self._revisions = revisions
+        if vocab is not None:
+            for instance in unindexed:
+                instance.index_fields(vocab)
 
     def lengths(self, name: str) -> Ids:
         if name not in self._lengths:

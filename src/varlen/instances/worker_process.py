@@ -37,6 +37,7 @@ class Job:
     reader: DatasetReader
     path: Any
     vocab: Vocabulary | None  # if there is one, the workers index
+    reindex: bool  # whether instances that the reader has kept may hold an earlier one's ids
     rank: DistributedInfo | None
     seed: int
     read_ahead: int | None  # instances, over all workers
@@ -145,6 +146,7 @@ def _instances(job: Job) -> Generator[Instance, None, None]:
                 )
         if job.vocab is not None:
             job.reader.apply_token_indexers(instance)
+            instance.indexed &= not job.reindex
             instance.index_fields(job.vocab)
             for field in instance.fields.values():
                 for text in text_fields(field):
