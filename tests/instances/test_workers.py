@@ -2,7 +2,10 @@ import gc
 import multiprocessing
 import os
 import resource
+import select
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -207,6 +210,33 @@ def test_a_fork_takes_nothing_from_its_parents_pass():
     assert flat(numbers(loader)) == list(range(40))
     assert flat(in_a_fork(numbers, loader)) == list(range(40))
     assert flat(numbers(loader)) == list(range(40, 80))
+
+
+EXIT_IN_A_PASS = """
+import signal
+from tests.instances.readers import NumberReader, indexed_loader
+
+reader = NumberReader(before=lambda *_: signal.signal(signal.SIGTERM, signal.SIG_IGN))
+options = {"num_workers": 1, "max_instances_in_memory": 8, "batches_per_epoch": 2}
+loader = indexed_loader(10**9, reader, batch_size=2, **options)
+list(loader)
+"""
+
+
+def test_a_program_ends_quietly_with_a_pass_open():
+    command, root = [sys.executable, "-c", EXIT_IN_A_PASS], Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, capture_output=True, timeout=60, check=True)
+    assert result.stderr == b""
+
+
+def test_the_parents_event_loop_hears_no_signal_of_a_worker():
+    def heard():
+        near, far = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(far)  # as asyncio does
+        next(iter(indexed_loader(FOREVER, batch_size=2, num_workers=1, max_instances_in_memory=8)))
+        return select.select([near], [], [], 0)[0]
+
+    assert in_a_fork(heard) == []
 
 
 def is_gone(process):

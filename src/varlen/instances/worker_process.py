@@ -77,6 +77,7 @@ def work(parcel: Parcel, info: WorkerInfo, data: Connection, control: Connection
     gc.freeze()
     # Ctrl-C reaches the whole process group. It is for the parent to answer, with SIGTERM, which
     # lets the reader's `finally` blocks run.
+    signal.set_wakeup_fd(-1)  # or the parent's event loop would take our signals for its own
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, _terminate)
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterator
 from multiprocessing.connection import wait
+from multiprocessing.util import Finalize
 from typing import Any, NoReturn
 
 import numpy as np
@@ -33,7 +34,8 @@ _GRACE_SECONDS = 1.0
 def read_in_workers(job: Job, count: int, start_method: str) -> Generator[Instance, None, None]:
     """One instance from each worker in turn: the order in which a single process reads them."""
     workers: list[_Worker] = []
-    owner = os.getpid()
+    # It runs once, at exit if the pass is still open then, and never in a later fork's copy.
+    stop = Finalize(None, _stop, (workers,), exitpriority=0)
     try:
         for index in range(count):
             workers.append(_Worker(start_method))
@@ -52,8 +54,7 @@ def read_in_workers(job: Job, count: int, start_method: str) -> Generator[Instan
                     _catch_up(instance, job.vocab)
                 yield instance
     finally:
-        if os.getpid() == owner:  # not in some later fork, which has a copy of this generator
-            _stop(workers)
+        stop()
 
 
 def _catch_up(instance: Instance, vocab: Vocabulary) -> None:
