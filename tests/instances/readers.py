@@ -68,6 +68,20 @@ class ListReader(DatasetReader):
         return instances
 
 
+class Wrapper(NumberReader):
+    """Shares out by rank what another reader finds, or leaves that to the `inner` one."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.reader, self.inner = NumberReader(), inner
+        if not inner:
+            self.reader._set_distributed_info(None)
+
+    def _read(self, count):
+        instances = self.reader._read(count)
+        return instances if self.inner else self.shard_iterable(instances)
+
+
 def vocabulary():
     return Vocabulary.from_instances(NumberReader().read(20))
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from tests.instances.readers import (
     ListReader,
     NumberReader,
+    Wrapper,
     dawdle,
     flat,
     indexed_loader,
@@ -111,6 +112,17 @@ def test_two_ranks_share_the_instances(tmp_path, bert, start_method, cases):
     for rank, (near, _) in enumerate(pipes):
         assert near.recv() == [[list(range(rank, 51, 2))] * 2] * len(cases)
         ranks[rank].join()
+
+
+@pytest.mark.parametrize(
+    ("inner", "workers", "start_method"),
+    [(False, 0, "fork"), (False, 2, "fork"), (True, 1, "fork"), (True, 1, "spawn")],
+)
+def test_a_reader_inside_another_shares_by_rank_once(monkeypatch, inner, workers, start_method):
+    for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 3}.items():
+        monkeypatch.setattr(dist, name, lambda value=value: value)
+    options = {"batch_size": 9, "num_workers": workers, "start_method": start_method}
+    assert numbers(indexed_loader(12, Wrapper(inner), **options)) == [[1, 4, 7, 10]]
 
 
 @MODES

@@ -18,7 +18,7 @@ from varlen.instances.collators import CollateFn, allennlp_collate, collate
 from varlen.instances.columns import Ids
 from varlen.instances.instance import Instance
 from varlen.instances.placement import place
-from varlen.instances.reader import DatasetReader
+from varlen.instances.reader import DatasetReader, process_rank
 from varlen.instances.samplers import (
     BatchSampler,
     MaxTokensBatchSampler,
@@ -277,13 +277,12 @@ class MultiProcessDataLoader(DataLoader):
         return self._table
 
     def _read(self, seed: int) -> Generator[Instance, None, None]:
-        rank = self.reader.get_distributed_info()
         job = Job(
             self.reader,
             self.data_path,
             self._vocab,
             self._reindex,
-            rank,
+            process_rank(),
             seed,
             self.max_instances_in_memory,
         )

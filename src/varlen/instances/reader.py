@@ -32,6 +32,13 @@ class DistributedInfo:
     global_rank: int
 
 
+def process_rank() -> DistributedInfo | None:
+    """This process's rank. A worker is told its parent's, since a spawned one has no group."""
+    if dist.is_available() and dist.is_initialized():
+        return DistributedInfo(dist.get_world_size(), dist.get_rank())
+    return DatasetReader._distributed_info
+
+
 class DatasetReader(Registrable):
     """Turns a path into instances. A subclass writes `_read` and `text_to_instance`.
 
@@ -119,9 +126,8 @@ class DatasetReader(Registrable):
 
     def get_distributed_info(self) -> DistributedInfo | None:
         """Which rank this is, or None without `torch.distributed`. It holds in workers too."""
-        if self._distributed_info is None and dist.is_available() and dist.is_initialized():
-            return DistributedInfo(dist.get_world_size(), dist.get_rank())
-        return self._distributed_info
+        # A reader that wraps another sets the inner one's to None, to stop it taking a share.
+        return self._distributed_info if "_distributed_info" in vars(self) else process_rank()
 
     def _set_worker_info(self, info: WorkerInfo | None) -> None:
         self._worker_info = info

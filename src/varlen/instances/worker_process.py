@@ -88,7 +88,7 @@ def work(parcel: Parcel, info: WorkerInfo, data: Connection, control: Connection
         job = parcel.job or pickle.loads(control.recv_bytes())
         _seed(job.seed)
         job.reader._set_worker_info(info)
-        job.reader._set_distributed_info(job.rank)
+        DatasetReader._distributed_info = job.rank  # for the readers inside this one too
         share = -(-job.read_ahead // info.num_workers) if job.read_ahead else 0
         size = min(_CHUNK, share or _CHUNK)
         outbox: queue.Queue[list[Any]] = queue.Queue(share // size)
