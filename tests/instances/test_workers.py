@@ -130,6 +130,25 @@ def test_indexers_set_too_early(limit):
         list(indexed_loader(9, Early(), batch_size=2, num_workers=2, max_instances_in_memory=limit))
 
 
+@pytest.mark.filterwarnings("ignore:each worker runs all")
+def test_a_read_of_ones_own_repeats_no_instance():
+    class Whole(NumberReader):
+        def read(self, count):
+            return map(self.text_to_instance, range(count))
+
+    class Extended(NumberReader):
+        def read(self, count):
+            yield from super().read(count + 1)
+
+    def load(kind, workers):
+        return numbers(indexed_loader(2, kind(manual=False), batch_size=9, num_workers=workers))
+
+    assert load(Whole, 0) == load(Whole, 1) == [[0, 1]]
+    assert load(Extended, 2) == [[0, 1, 2]]
+    with pytest.raises(WorkerError, match="every worker would give every instance"):
+        load(Whole, 2)
+
+
 def test_instances_may_share_a_text():
     class Sharing(NumberReader):
         def _read(self, count):

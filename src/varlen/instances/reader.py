@@ -60,6 +60,7 @@ class DatasetReader(Registrable):
     max_instances: int | None = None
     manual_distributed_sharding = False
     manual_multiprocess_sharding = False
+    _took_share = False
     _worker_info: WorkerInfo | None = None
     _distributed_info: DistributedInfo | None = None
 
@@ -88,6 +89,7 @@ class DatasetReader(Registrable):
 
     def read(self, file_path: Any) -> Iterator[Instance]:
         """This rank's and this worker's instances. `file_path` goes to `_read` untouched."""
+        self._took_share = True
         instances = self._read(file_path)
         if instances is None:
             raise TypeError(f"{type(self).__name__}._read() must yield instances, but gave None")

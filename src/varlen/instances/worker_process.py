@@ -94,7 +94,7 @@ def work(parcel: Parcel, info: WorkerInfo, data: Connection, control: Connection
         outbox: queue.Queue[list[Any]] = queue.Queue(share // size)
         sender = threading.Thread(target=_send, args=(outbox, data), daemon=True)
         sender.start()
-        with contextlib.closing(_instances(job)) as instances:
+        with contextlib.closing(_instances(job, info)) as instances:
             for group in _groups(instances, size):
                 outbox.put(_pack(group))
         outbox.put([])
@@ -136,8 +136,15 @@ def _seed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def _instances(job: Job) -> Generator[Instance, None, None]:
+def _instances(job: Job, info: WorkerInfo) -> Generator[Instance, None, None]:
+    needs_share = info.num_workers > 1 and not job.reader.manual_multiprocess_sharding
     for instance in job.reader.read(job.path):
+        if needs_share and not job.reader._took_share:
+            raise ValueError(
+                f"{type(job.reader).__name__}.read() does not call DatasetReader.read(), so every "
+                "worker would give every instance. Define _read() instead or, if read() takes its "
+                "own share, set manual_multiprocess_sharding=True."
+            )
         for name, field in instance.fields.items():
             if any(text._token_indexers is not None for text in text_fields(field)):
                 raise ValueError(
