@@ -138,10 +138,34 @@ def test_saving_again_removes_only_its_own_old_files(tmp_path):
     assert (tmp_path / "notes.md").exists()
 
 
-@pytest.mark.parametrize("name", ["../up", ".hidden", "non_padded_namespaces"])
+@pytest.mark.parametrize(
+    "name",
+    ["../up", ".hidden", "non_padded_namespaces", "", "\udcc3\udca9", "é" * 126],
+    ids=range(6),
+)
 def test_a_namespace_must_name_a_file(tmp_path, name):
     with pytest.raises(ValueError, match="cannot be saved"):
         Vocabulary(tokens_to_add={name: ["a"]}).save_to_files(tmp_path / "vocabulary")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_odd_and_empty_namespaces_survive_saving(tmp_path):
+    names = ["\n", "a\r", " ", "a\\b", "\u2028", "@@NEWLINE@@", "x" * 251]
+    words = ["", "\ufeff", "\r\n", "\ude00\ud83d", "\U0001f600"]
+    vocab = Vocabulary(non_padded_namespaces=[*names, "*labels"])
+    for name in names:
+        vocab.add_tokens_to_namespace(words, name)
+    assert vocab.get_vocab_size("labels") == 0
+    vocab.save_to_files(tmp_path)
+    loaded = Vocabulary.from_files(tmp_path)
+    found = {name: tokens(loaded, name) for name in loaded.get_namespaces()}
+    assert found == dict.fromkeys(names, words) | {"labels": []}
+
+
+def test_a_token_that_would_load_as_another_is_refused(tmp_path):
+    emoji = rb"\ud83d\ude00".decode("unicode_escape")
+    with pytest.raises(ValueError, match=r"of 'tokens' cannot be saved.*two surrogates"):
+        Vocabulary(tokens_to_add={"tokens": [emoji]}).save_to_files(tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -28,6 +28,9 @@ _NEWLINE = "@@NEWLINE@@"
 _QUOTED = "@@JSON@@"
 # A final carriage return would be read as half of a CRLF, and UTF-8 has no surrogates.
 _UNWRITABLE = re.compile("\r\\Z|[\ud800-\udfff]")
+_SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON reads it as one character
+_NO_FILE_NAME = re.compile("^\\.|\\A\\Z|[/\0\ud800-\udfff]")
+_NAME_BYTES = 255
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -86,10 +89,20 @@ def _parse_manifest(data: bytes, place: object) -> dict[str, Any]:
     return manifest
 
 
+def _check(name: str, tokens: list[str]) -> None:
+    file = f"{name}.txt"
+    if _NO_FILE_NAME.search(name) or file == PATTERNS or len(file.encode()) > _NAME_BYTES:
+        raise ValueError(f"the namespace {name!r} cannot be saved, since it must name a file")
+    if token := next(filter(_SPLIT_PAIR.search, tokens), None):
+        raise ValueError(
+            f"the token {token!r:.200} of {name!r} cannot be saved, since it holds a character as "
+            "two surrogates; join them with text.encode('utf-16', 'surrogatepass').decode('utf-16')"
+        )
+
+
 def save(folder: Path, saved: Saved) -> None:
-    for name in saved.tokens:
-        if re.search(r"^\.|^$|[/\0]", name) or f"{name}.txt" == PATTERNS:
-            raise ValueError(f"the namespace {name!r} cannot be saved, since it must name a file")
+    for name, tokens in saved.tokens.items():
+        _check(name, tokens)
     folder.mkdir(parents=True, exist_ok=True)
     stale = set()
     if (folder / MANIFEST).exists():
