@@ -245,6 +245,30 @@ def test_subclasses_are_honoured_after_crossing():
     assert plain(batch["text"]["s"]["long"]) == plain(torch.tensor([[True, False], [False, False]]))
 
 
+class Given(TokenIndexer):
+    """Gives the tokens' `text_id`s. With a `table`, no two of these can be compared."""
+
+    def __init__(self, table=None):
+        self.table = table
+
+    def tokens_to_indices(self, tokens, vocabulary):
+        return {"values": [token.text_id for token in tokens]}
+
+
+@pytest.mark.parametrize("table", [lambda: None, lambda: np.ones(2), lambda: torch.ones(2)])
+def test_a_users_indexer_keeps_its_values(table):
+    def batch(*lists):
+        texts = [TextField([Token(text_id=n) for n in ids], {"x": Given(table())}) for ids in lists]
+        return plain(batch_of(*texts)["x"]["values"])
+
+    assert batch([], [True]) == plain(torch.tensor([[False], [True]]))
+    assert batch([True, 2], [5]) == plain(torch.tensor([[1, 2], [5, 0]]))
+    assert batch([True, False], [5]) == plain(torch.tensor([[1, 0], [5, 0]]))
+    for lists in [[0, 0.5]], [[1, 2], [0.5]]:
+        with pytest.raises(TypeError, match=r"0\.5\] under 'values'"):
+            batch(*lists)
+
+
 def test_crossing_keeps_every_detail():
     tokens = [Token("a", 0, 1, "l", "p", "t", "d", "e", 2**70, 1), Token(None, lemma_=["odd"])]
     words = TextField(tokens)
@@ -334,6 +358,7 @@ def test_a_duplicate_shares_only_indexers():
         (lambda: AdjacencyField([(0, 2)], text("a b")), "no edge"),
         (lambda: ListField([]), "empty_field"),
         (lambda: ListField([LabelField("X"), text("a")]), "one class"),
+        (lambda: batch_of(text("a", {"words": INDEXERS["words"]}), text("a")), "same indexers"),
         (lambda: batch_of(text("a", None)), "apply_token_indexers"),
         (lambda: batch_of(text("a", {"t": SingleIdTokenIndexer(feature_name="pos_")})), "no pos_"),
     ],

@@ -76,13 +76,13 @@ class TokenIndexer(Registrable):
         """An array of one item, which pads the list `key` and gives it its dtype."""
         if len(values) == 0:
             return np.zeros((), np.bool_ if key.endswith("mask") else np.int64)
-        sample = np.asarray(values[0])
+        sample = np.asarray(values)
         if sample.dtype.kind not in "biu":
             raise TypeError(
-                f"{type(self).__name__} gave {values[0]!r} under {key!r}, but without its own "
+                f"{type(self).__name__} gave {values!r:.200} under {key!r}, but without its own "
                 "as_padded_tensor_dict() an indexer must give ints or bools"
             )
-        return np.zeros(sample.shape, np.bool_ if sample.dtype == np.bool_ else np.int64)
+        return np.zeros(sample.shape[1:], np.bool_ if sample.dtype == np.bool_ else np.int64)
 
     def _column(self, texts: list[IndexedTokenList], nested: bool) -> Column | None:
         """Many texts' lists as a column, or None if they must be padded one by one."""
@@ -95,6 +95,9 @@ class TokenIndexer(Registrable):
     def _pad(self, key: str, lists: list[list[Any]], nested: bool) -> Column:
         lengths = lengths_of(lists)
         filler = self._filler(key, lists[lengths.argmax()])
+        if overrides(self, "tokens_to_indices"):  # any list may hold what that dtype would cut
+            for other in filter(len, lists):
+                filler = filler.astype(np.result_type(filler, self._filler(key, other)))
         values = concatenate(lists, filler.dtype, filler.shape)
         return Padded(values, lengths, filler.flat[0], max(self._token_min_padding_length, nested))
 

@@ -116,8 +116,14 @@ class TextField(SequenceField[TextFieldTensors]):
         return tensors
 
     def batch_tensors(self, tensor_list: list[TextFieldTensors]) -> TextFieldTensors:
+        first, *others = ({name: sorted(text[name]) for name in text} for text in tensor_list)
+        for other in others:
+            if other != first:
+                raise ConfigurationError(
+                    f"a batch's texts must have the same indexers and keys, got {first} and {other}"
+                )
         return {
-            name: {key: torch.stack([text[name][key] for text in tensor_list]) for key in keys}
+            name: {key: _stack(key, [text[name][key] for text in tensor_list]) for key in keys}
             for name, keys in tensor_list[0].items()
         }
 
@@ -158,7 +164,11 @@ class TextField(SequenceField[TextFieldTensors]):
 
     def _column(self, fields: list["TextField"], nested: bool) -> Column | None:
         indexers = self.token_indexers
-        if any(field.token_indexers != indexers for field in fields):
+        theirs = [field.token_indexers for field in fields]
+        try:
+            if theirs.count(indexers) != len(theirs):
+                return None
+        except (ValueError, RuntimeError):  # a user's indexers hold arrays, and do not compare
             return None
         all_ids = [indexed(field._ids, field) for field in fields]
         columns = {}
@@ -167,3 +177,11 @@ class TextField(SequenceField[TextFieldTensors]):
                 return None
             columns[name] = column
         return Group(columns)
+
+
+def _stack(key: str, tensors: list[torch.Tensor]) -> torch.Tensor:
+    """An empty list pads as int64, unless it is a mask; that must not turn bools into ints."""
+    mixed = not key.endswith("mask") and {t.dtype for t in tensors} == {torch.bool, torch.int64}
+    if mixed and not any(t.any() for t in tensors if t.dtype == torch.int64):
+        tensors = [t.bool() for t in tensors]
+    return torch.stack(tensors)
