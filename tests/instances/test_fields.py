@@ -351,6 +351,7 @@ def test_a_duplicate_shares_only_indexers():
         (lambda: LabelField(1), "skip_indexing=True"),
         (lambda: LabelField("a", skip_indexing=True), "must be an integer"),
         (lambda: MultiLabelField("XY"), "list of strings"),
+        (lambda: MultiLabelField(map(str, "XY")), "list of strings"),
         (lambda: MultiLabelField([3], skip_indexing=True, num_labels=3), "num_labels is 3"),
         (lambda: SequenceLabelField(["X"], text("a b")), "1 labels for a sequence of length 2"),
         (lambda: SequenceLabelField(["X", 1], text("a b")), "all strings or all ids"),

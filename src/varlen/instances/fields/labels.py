@@ -90,7 +90,7 @@ class MultiLabelField(Field[torch.Tensor]):
         self._label_ids: list[int] | None = None
         if skip_indexing:
             self._set_ids([integer(label, "with skip_indexing, a label") for label in labels])
-        elif isinstance(labels, str) or not _all_are(str, labels):
+        elif isinstance(labels, str | Iterator) or not _all_are(str, labels):
             raise ConfigurationError(
                 f"labels must be a list of strings, or of ids with skip_indexing=True; "
                 f"got {labels!r:.200}"
