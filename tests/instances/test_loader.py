@@ -3,6 +3,7 @@ import multiprocessing
 import os
 import pickle
 import random
+from collections import UserDict
 
 import pytest
 import torch
@@ -397,6 +398,15 @@ def test_every_tensor_goes_to_the_device(device):
     for got, wanted in zip(tensors(*loader), expected, strict=True):
         torch.testing.assert_close(got, wanted.to(device), rtol=0, atol=0)
     assert notes[1]["weight"].is_cpu
+
+
+def test_a_collate_functions_own_containers_go_to_the_device():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(1), torch.ones(2)], enforce_sorted=False)
+    given = UserDict(ids=torch.ones(2), packed=packed)  # as transformers' BatchEncoding is
+    (batch,) = indexed_loader(1, batch_size=1, cuda_device="meta", collate_fn=lambda _: given)
+    assert type(batch) is UserDict
+    devices = [tensor.device.type for tensor in (batch["ids"], *batch["packed"], given["ids"])]
+    assert devices == ["meta", "meta", "cpu", "meta", "meta", "cpu"]
 
 
 @pytest.mark.cuda

@@ -2,10 +2,12 @@
 
 import copy
 import operator
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from varlen.data.loader.transfer import Transfer
 
@@ -32,13 +34,16 @@ def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> 
     """Copies only the containers in which something changes."""
     if isinstance(value, torch.Tensor):
         return change(value)
-    if not isinstance(value, dict | list | tuple):
+    if not isinstance(value, dict | list | tuple | UserDict):
         return value
-    old = list(value.values()) if isinstance(value, dict) else value
+    if isinstance(value, PackedSequence):  # its batch_sizes must stay on the CPU
+        data, *orders = _map_tensors(change, [value.data, *value[2:]])
+        return value._make([data, value.batch_sizes, *orders])
+    old = value if isinstance(value, list | tuple) else list(value.values())
     new = [_map_tensors(change, item) for item in old]
     if all(map(operator.is_, old, new)):
         return value
-    if isinstance(value, dict):
+    if isinstance(value, dict | UserDict):
         twin = copy.copy(value)
         twin.update(zip(value, new, strict=True))
         return twin
