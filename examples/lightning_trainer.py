@@ -30,14 +30,22 @@ class LanguageModel(lightning.LightningModule):
         return self.loader
 
     def on_train_start(self):
-        # Resumed after an epoch's last batch, Lightning 2.6 never counts the next epoch as begun.
-        # A second resume within that epoch would then drop the loader's state and repeat samples.
+        # Lightning 2.6 ends an epoch by its own count of batches. After a resume that count may be
+        # of another number of devices, or of the epoch before, and samples would be skipped.
         loop = self.trainer.fit_loop
-        if loop.restarted_mid_epoch and loop.epoch_loop.batch_progress.is_last_batch:
-            loop.reset_restart_stage()
+        if not loop.restarted_mid_epoch:
+            return
+        batches = loop.epoch_loop.batch_progress
+        updates = loop.epoch_loop.automatic_optimization.optim_progress
+        if batches.is_last_batch:
+            loop.reset_restart_stage()  # Else the next epoch never counts as begun.
+            updates.reset_on_run()
+        done = updates.optimizer.step.current.completed * self.trainer.accumulate_grad_batches
+        batches.increment_by(done - batches.current.ready, is_last_batch=False)
 
     def on_before_batch_transfer(self, batch, dataloader_idx):
         # On GPUs, DistributedDataParallel rebuilds the dict, which drops its attributes.
+        self.ends_step = batch.ends_step
         return {**batch, "num_items_in_batch": max(batch.step_loss_tokens, 1)}
 
     def training_step(self, batch):
@@ -49,6 +57,13 @@ class LanguageModel(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=5e-5)
+
+
+class StepCheckpoint(ModelCheckpoint):
+    def on_train_batch_end(self, trainer, module, *args):
+        # Lightning would save again after a resumed run's first batch, without its gradients.
+        if module.ends_step:
+            super().on_train_batch_end(trainer, module, *args)
 
 
 def main(argv=None, callbacks=()):
@@ -63,7 +78,7 @@ def main(argv=None, callbacks=()):
     parser.add_argument("--devices", type=int, default=1)
     options = parser.parse_args(argv)
 
-    checkpoints = ModelCheckpoint(
+    checkpoints = StepCheckpoint(
         options.out, "newest", every_n_train_steps=options.save_every, enable_version_counter=False
     )
     trainer = lightning.Trainer(

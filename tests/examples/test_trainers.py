@@ -44,7 +44,7 @@ def alone(folder):
 
 @pytest.fixture(scope="module")
 def first_legs(folder):
-    return {name: trainer_runs.run(name, folder, "moved", 3)[0] for name in ("hf", "lightning")}
+    return {name: trainer_runs.run(name, folder, "moved", 2)[0] for name in ("hf", "lightning")}
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +66,24 @@ def test_one_process_resumes_exactly(trainer, folder, alone):
     assert sorted(samples[:104]) == two_epochs(folder)
     assert resumed_samples == samples
     assert torch.equal(resumed_weights, weights)
+
+
+@on_the_cpu
+def test_a_second_crash_before_the_next_checkpoint_loses_nothing(trainer, folder, alone):
+    for crash_after in (3, 3, None):
+        _, weights = trainer_runs.run(trainer, folder, "twice", crash_after, save_every=2)
+    assert torch.equal(weights, alone[trainer][0][1])
+
+
+@on_the_cpu
+def test_a_resume_at_an_epochs_end_runs_all_of_a_longer_next_one(trainer, folder, tmp_path):
+    loader = Loader(
+        token_store(tmp_path / "store", scrambled(24, 10, 40)), max_tokens=64, batches_per_step=2
+    )
+    assert [len(list(loader)) for _ in range(2)] == [9, 10]
+    (tmp_path / "model").symlink_to(folder / "model")
+    legs = [trainer_runs.run(trainer, tmp_path, "longer", after)[0] for after in (5, 7, None)]
+    assert sorted([sample for leg in legs for sample in leg][:48]) == two_epochs(tmp_path)
 
 
 @on_the_cpu

@@ -55,11 +55,11 @@ class LightningWatch(Watch, lightning.Callback):
         self.before_step(trainer.global_step)
 
 
-def run(trainer, folder, name, crash_after=None):
+def run(trainer, folder, name, crash_after=None, save_every=1):
     """Returns this rank's samples, and the final weights unless it crashed."""
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
     argv = [folder / "store", folder / "model", folder / trainer / name, "--max-tokens", 64]
-    argv += ["--save-every", 1, "--accumulate", 2 // world_size]
+    argv += ["--save-every", save_every, "--accumulate", 2 // world_size]
     if trainer == "hf":
         example, watch = hf_trainer, TrainerWatch(crash_after)
         argv += ["--steps", STEPS]
