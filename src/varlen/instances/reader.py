@@ -89,7 +89,8 @@ class DatasetReader(Registrable):
 
     def read(self, file_path: Any) -> Iterator[Instance]:
         """This rank's and this worker's instances. `file_path` goes to `_read` untouched."""
-        self._took_share = True
+        if self._worker_info is not None:
+            self._took_share = True
         instances = self._read(file_path)
         if instances is None:
             raise TypeError(f"{type(self).__name__}._read() must yield instances, but gave None")
