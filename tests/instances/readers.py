@@ -68,6 +68,14 @@ class ListReader(DatasetReader):
         return instances
 
 
+class SetReader(NumberReader):
+    """Reads in the order of a set of strings, which follows the interpreter's hash seed."""
+
+    def _read(self, count):
+        names = self.shard_iterable(set(map(str, range(count))))
+        return map(self.text_to_instance, map(int, names))
+
+
 class Wrapper(NumberReader):
     """Shares out by rank what another reader finds, or leaves that to the `inner` one."""
 

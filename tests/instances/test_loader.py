@@ -12,6 +12,7 @@ import torch.distributed as dist
 from tests.instances.readers import (
     ListReader,
     NumberReader,
+    SetReader,
     Wrapper,
     dawdle,
     flat,
@@ -159,6 +160,13 @@ def test_a_reader_that_shuffles_before_sharding_loses_nothing(limit):
         30, Shuffling(), batch_size=4, num_workers=2, max_instances_in_memory=limit
     )
     assert sorted(flat(numbers(loader))) == list(range(30))
+
+
+def test_spawned_workers_agree_on_the_order_of_a_set(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    loader = indexed_loader(60, SetReader(), batch_size=4, num_workers=2, start_method="spawn")
+    assert sorted(flat(numbers(loader))) == list(range(60))
+    assert "PYTHONHASHSEED" not in os.environ
 
 
 @MODES

@@ -29,6 +29,7 @@ from varlen.instances.worker_process import Job, Parcel, work
 
 _POLL_SECONDS = 0.25
 _GRACE_SECONDS = 1.0
+_HASH_SEED = "PYTHONHASHSEED"
 
 
 def read_in_workers(job: Job, count: int, start_method: str) -> Generator[Instance, None, None]:
@@ -37,9 +38,10 @@ def read_in_workers(job: Job, count: int, start_method: str) -> Generator[Instan
     # It runs once, at exit if the pass is still open then, and never in a later fork's copy.
     stop = Finalize(None, _stop, (workers,), exitpriority=0)
     try:
-        for index in range(count):
-            workers.append(_Worker(start_method))
-            workers[-1].start(job, WorkerInfo(count, index))
+        with _hash_seed(job.seed):
+            for index in range(count):
+                workers.append(_Worker(start_method))
+                workers[-1].start(job, WorkerInfo(count, index))
         for worker in workers:
             worker.send_job()
         turns = deque(worker.instances(workers) for worker in workers)
@@ -55,6 +57,19 @@ def read_in_workers(job: Job, count: int, start_method: str) -> Generator[Instan
                 yield instance
     finally:
         stop()
+
+
+@contextlib.contextmanager
+def _hash_seed(seed: int) -> Iterator[None]:
+    """Makes spawned workers agree on the order of a set, as they must to share one out."""
+    if _HASH_SEED in os.environ:
+        yield
+        return
+    os.environ[_HASH_SEED] = str(seed % 2**32)
+    try:
+        yield
+    finally:
+        os.environ.pop(_HASH_SEED, None)
 
 
 def _catch_up(instance: Instance, vocab: Vocabulary) -> None:
