@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <numeric>
 #include <utility>
 
 #include "base/error.h"
@@ -135,6 +134,10 @@ BatchLayout Collator::lay_out(std::span<const Piece> pieces) const {
           layout.width, " tokens is too long for 32-bit cu_seq_lens; give max_tokens");
 
   const int64_t rows = format_.padded ? layout.rows : 1;
+  // No machine has this much memory, and below it no count of bytes overflows.
+  constexpr int64_t kMostSlots = int64_t{1} << 48;
+  require(layout.width <= kMostSlots / rows, "a batch of ", rows, " rows of ", layout.width,
+          " tokens is too large; lower batch_size or max_length, or give max_tokens");
   const auto place_tokens = [&](Field field) {
     place(layout, field, DType::i64, {rows, layout.width});
   };
@@ -163,6 +166,11 @@ int64_t Collator::label_rows(std::span<const Piece> pieces, int64_t rows) const 
   return label_type_ == LabelType::real && format_.fixed_width == 0 ? std::ssize(pieces) : rows;
 }
 
+bool Collator::has_label(const Piece& piece) const {
+  return label_type_ == LabelType::real ||
+         stores_[piece.source]->integer_label(piece.sample) != kNoLoss;
+}
+
 std::vector<Sample> Collator::find_samples(std::span<const Piece> pieces) const {
   for (const Piece& piece : pieces) stores_[piece.source]->prefetch(piece.sample);
   std::vector<Sample> samples;
@@ -182,7 +190,10 @@ int64_t Collator::write_piece(const Piece& piece, const Sample& sample, int64_t 
     copy_tokens(sample, piece.start, end, out);
     if (types != nullptr) sample.copy_token_types(piece.start, end, types);
   }
-  if (!format_.masking) return task_ == Task::causal ? sample.count_loss(piece.start + 1, end) : 1;
+  if (!format_.masking) {
+    if (task_ == Task::causal) return sample.count_loss(piece.start + 1, end);
+    return has_label(piece) ? 1 : 0;
+  }
   const uint64_t place = uint64_t{piece.repeat} << 48 | piece.start;
   const Random random = Random(format_.seed).at(Purpose::masking, epoch, sample_id(piece), place);
   return format_.masking->apply(random, piece.length, out.ids, out.labels);
@@ -289,16 +300,18 @@ void Collator::fill_sample_labels(std::span<const Piece> pieces, int64_t rows,
   }
 }
 
-int64_t Collator::find_loss_positions(int64_t pieces, const BatchLayout& layout,
+int64_t Collator::find_loss_positions(std::span<const Piece> pieces, const BatchLayout& layout,
                                       const Outputs& out) const {
   int64_t* found = out.get(Field::loss_positions);
+  int64_t count = 0;
   if (task_ == Task::labelled) {
-    std::iota(found, found + pieces, 0);
-    return pieces;
+    for (int64_t row = 0; row < std::ssize(pieces); ++row) {
+      if (has_label(pieces[row])) found[count++] = row;
+    }
+    return count;
   }
   const int64_t* labels = out.get(Field::labels);
   const int64_t slots = (format_.padded ? layout.rows : 1) * layout.width;
-  int64_t count = 0;
   for (int64_t start = 0; start < slots; start += layout.width) {
     for (int64_t at = start + (task_ == Task::causal ? 1 : 0); at < start + layout.width; ++at) {
       found[count] = at;  // There is room for one more than all tokens.
@@ -315,14 +328,16 @@ int64_t Collator::fill(std::span<const Piece> pieces, int64_t epoch, BatchLayout
                                          : fill_flat(pieces, epoch, layout, out);
   if (format_.loss_positions) {
     Placement& positions = layout.tensors.back();
-    positions.shape[0] = find_loss_positions(std::ssize(pieces), layout, out);
+    positions.shape[0] = find_loss_positions(pieces, layout, out);
     layout.bytes = positions.offset + 8 * positions.shape[0];
   }
   return targets;
 }
 
 int64_t Collator::count_targets(std::span<const Piece> pieces, int64_t epoch) const {
-  if (task_ == Task::labelled) return std::ssize(pieces);
+  if (task_ == Task::labelled) {
+    return std::ranges::count_if(pieces, [&](const Piece& piece) { return has_label(piece); });
+  }
   const std::vector<Sample> samples = find_samples(pieces);
   std::vector<int64_t> scratch;
   int64_t count = 0;

@@ -86,6 +86,8 @@ class Collator {
   struct Outputs;
 
   int64_t label_rows(std::span<const Piece> pieces, int64_t rows) const;
+  // The class -100 is no target.
+  bool has_label(const Piece& piece) const;
   std::vector<Sample> find_samples(std::span<const Piece> pieces) const;
   // All outputs but the ids may be null. Returns the piece's targets.
   int64_t write_piece(const Piece& piece, const Sample& sample, int64_t epoch,
@@ -95,7 +97,8 @@ class Collator {
   int64_t fill_padded(std::span<const Piece> pieces, int64_t epoch, const BatchLayout& layout,
                       const Outputs& out) const;
   void fill_sample_labels(std::span<const Piece> pieces, int64_t rows, std::byte* labels) const;
-  int64_t find_loss_positions(int64_t pieces, const BatchLayout& layout, const Outputs& out) const;
+  int64_t find_loss_positions(std::span<const Piece> pieces, const BatchLayout& layout,
+                              const Outputs& out) const;
 
   std::vector<std::shared_ptr<const Store>> stores_;
   std::vector<int64_t> first_ids_;

@@ -179,6 +179,13 @@ def test_fixed_shapes(small, options, limit):
         assert (batch["labels"][0, batch.lengths.sum() :] == -100).all()
 
 
+@pytest.mark.parametrize("size", [2**30, 2**31 - 1])
+def test_a_fixed_shape_whose_bytes_overflow_is_an_error(small, size):
+    loader = Loader(small, batch_size=size, max_length=size, layout="padded", fixed_shapes=True)
+    with pytest.raises(ValueError, match=f"a batch of {size} rows of .* too large"):
+        next(iter(loader))
+
+
 def test_fixed_flat_shapes_hold_a_run_of_unusually_short_samples(tmp_path):
     store = token_store(tmp_path / "store", [1] * 100 + [100] * 100)
     batches = list(Loader(store, max_tokens=128, fixed_shapes=True, shuffle=False))
@@ -218,6 +225,17 @@ def test_one_label_a_sample(tmp_path, bert, labels, dtype):
             assert batch.step_loss_tokens == len(sample_ids(turn))
     with pytest.raises(ValueError, match='needs layout="padded"'):
         Loader(store, batch_size=6)
+
+
+def test_the_class_minus_100_is_no_target(tmp_path):
+    rows = [{"text": "a", "y": label} for label in (0, -100, 1, -100, -100, 1)]
+    store = varlen.prepare(rows, tmp_path / "store", tokenizer="bytes", text="text", label="y")
+    loaders = cluster(store, 2, batch_size=3, layout="padded", shuffle=False)
+    for loader, positions in zip(loaders, [[0, 2], [2]], strict=True):
+        loader._with_loss_positions = True
+        (batch,) = loader
+        assert batch.step_loss_tokens == 3
+        assert batch._loss_positions.tolist() == positions
 
 
 @pytest.mark.filterwarnings("ignore:Using a target size")
