@@ -86,6 +86,11 @@ def test_multiple_choice():
     assert batch["labels"].tolist() == [1, 0]
 
 
+def test_soft_labels_of_choices_may_begin_with_an_integer():
+    batch = collate([{"input_ids": [[1], [2], [3]], "label": [0, 0.25, 0.75]}])
+    assert batch["labels"].tolist() == [[0, 0.25, 0.75]]
+
+
 def test_other_keys_are_stacked_where_they_can_be():
     stackable = {"id": [3, 4], "pair": [[1, 2], [3, 4]], "vector": [np.ones(2), torch.zeros(2)]}
     listed = {

@@ -179,6 +179,11 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, float | np.floating)
 
 
+def _has_float(value: Any) -> bool:
+    """Goes by every item, where `_is_float` goes by the first: JSON may write 0.0 as 0."""
+    return any(map(_has_float, value)) if isinstance(value, list | tuple) else _is_float(value)
+
+
 def _are_token_labels(key: str, labels: list[Any], ids: _Sequences) -> bool:
     """Vectors of floats are not: they are the targets of multi-label classification."""
     return _common_rank(key, labels) == len(ids.shape) and not any(map(_is_float, labels))
@@ -194,7 +199,7 @@ def _sample_labels(key: str, labels: list[Any]) -> Tensor:
                 f'row {index}: "{key}" has {len(label)} targets, but in row 0 it has '
                 f"{len(plain[0])}; only integer labels for each token are padded"
             )
-    dtype = torch.float32 if any(map(_is_float, plain)) else torch.int64
+    dtype = torch.float32 if _has_float(plain) else torch.int64
     return torch.tensor(plain, dtype=dtype, device="cpu")
 
 
