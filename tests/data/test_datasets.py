@@ -93,7 +93,13 @@ def test_a_tokenizer_with_no_pad_token(hub):
 def test_a_bad_frame_is_refused():
     with pytest.raises(ValueError, match=r"missing \['label'\]"):
         MultiChoiceDataset(questions("Q", ["a"]).drop(columns="label"), None)
-    with pytest.raises(ValueError, match='row 0: "choices" must be a list'):
-        MultiChoiceDataset(questions("Q", "['a', 'b']"), None)
-    with pytest.raises(ValueError, match='row 0: "label" must be'):
-        MultiChoiceDataset(questions("Q", ["a"]).assign(label="A"), None)
+    for choices in ("['a', 'b']", {"text": ["a", "b"], "label": ["A", "B"]}, ["a", None], []):
+        with pytest.raises(ValueError, match='row 0: "choices" must be a list'):
+            MultiChoiceDataset(questions("Q", choices), None)
+    for question in (None, np.nan, pd.NA):
+        with pytest.raises(ValueError, match='row 0: "question" must be a text'):
+            MultiChoiceDataset(questions(question, ["a", "b"]), None)
+    for label in ("A", 2):
+        with pytest.raises(ValueError, match='row 0: "label" must be the index of one of the 2'):
+            MultiChoiceDataset(questions("Q", ["a", "b"]).assign(label=label), None)
+    assert len(MultiChoiceDataset(questions("2 + 2?", [3, 4.0]).assign(label=-1), None)) == 1

@@ -1,7 +1,8 @@
 """Questions with several candidate answers, one row of tokens for each."""
 
+import math
 import numbers
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Set
 from typing import Any
 
 import torch
@@ -37,11 +38,8 @@ class MultiChoiceDataset(Dataset[dict[str, Tensor]]):
         self.tokenizer = tokenizer
         self.max_length = integer("max_length", max_length)
         self._rows = list(zip(*(df[name] for name in _COLUMNS), strict=True))
-        for index, (_, choices, label) in enumerate(self._rows):
-            if isinstance(choices, str) or not isinstance(choices, Collection) or not len(choices):
-                raise ValueError(f'row {index}: "choices" must be a list of texts, got {choices!r}')
-            if not isinstance(label, numbers.Real) or not float(label).is_integer():
-                raise ValueError(f'row {index}: "label" must be a choice\'s index, got {label!r}')
+        for index, row in enumerate(self._rows):
+            _check_row(index, *row)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -88,3 +86,25 @@ class MultiChoiceDataset(Dataset[dict[str, Tensor]]):
         row = torch.as_tensor(values)[: self.max_length].long()
         padding = self.max_length - len(row)
         return torch.nn.functional.pad(row, (padding, 0) if left else (0, padding), value=fill)
+
+
+def _check_row(index: int, question: Any, choices: Any, label: Any) -> None:
+    if not _is_text(question):
+        raise ValueError(f'row {index}: "question" must be a text, got {question!r}')
+    # Some datasets hold {"text": [...], "label": [...]}, whose keys would pass for two choices.
+    is_list = isinstance(choices, Collection) and not isinstance(
+        choices, str | bytes | Mapping | Set
+    )
+    if not (is_list and len(choices) and all(map(_is_text, choices))):
+        raise ValueError(f'row {index}: "choices" must be a list of texts, got {choices!r}')
+    is_whole = isinstance(label, numbers.Real) and float(label).is_integer()
+    if not is_whole or label >= len(choices):
+        raise ValueError(
+            f'row {index}: "label" must be the index of one of the {len(choices)} choices, counted '
+            f"from 0; got {label!r}"
+        )
+
+
+def _is_text(value: Any) -> bool:
+    """A number will do, but not the NaN that stands for a missing value."""
+    return isinstance(value, str) or (isinstance(value, numbers.Real) and not math.isnan(value))
