@@ -38,6 +38,18 @@ def test_bad_options(small, options, error, message):
         Loader(small, **{"max_tokens": 100} | options)
 
 
+def test_a_process_group_of_another_size_gives_no_rank(small):
+    """Else the samples of the ranks that it lacks would never come."""
+    distributed = torch.distributed
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(ValueError, match="world_size=2 needs a rank: the process group has 1"):
+            Loader(small, max_tokens=100, world_size=2)
+        assert Loader(small, max_tokens=100, world_size=2, rank=1).rank == 1
+    finally:
+        distributed.destroy_process_group()
+
+
 def test_bad_sources(small, tmp_path):
     for source, error, message in [
         ({"a": 1}, TypeError, "source must be a Store, its path, or a list"),

@@ -82,6 +82,21 @@ def test_set_epoch_keeps_a_loaded_position_only_in_its_own_epoch(small):
         assert sample_ids(loader) == expected
 
 
+def test_a_loop_that_saves_its_own_epoch_resumes_after_any_batch(small):
+    def run(loader, first_epoch):
+        for epoch in range(first_epoch, 3):
+            loader.set_epoch(epoch)
+            for batch in loader:
+                yield batch.sample_ids.tolist(), epoch, loader.state_dict()
+
+    whole = list(run(Loader(small, batch_size=40), 0))
+    for done, (_, epoch, state) in enumerate(whole, 1):
+        (loader,) = resumed(state, small, 1, batch_size=40)
+        assert list(run(loader, epoch)) == whole[done:]
+        loader.set_epoch(epoch)
+        assert len(sample_ids(loader)) == len(small)
+
+
 def test_an_old_pass_does_not_move_a_loaded_position(small):
     loader = Loader(small, batch_size=10)
     start, old = loader.state_dict(), iter(loader)
@@ -162,6 +177,14 @@ def test_a_pickled_loader_keeps_its_position(small):
     loader = Loader(small, batch_size=10)
     list(loader)
     assert sample_ids(pickle.loads(pickle.dumps(loader))) == sample_ids(loader)
+
+
+def test_a_loader_pickled_during_a_pass_finishes_it(small):
+    loader = Loader(small, batch_size=10)
+    running = iter(loader)
+    next(running)
+    copy = pickle.loads(pickle.dumps(loader))
+    assert [sample_ids(copy), sample_ids(copy)] == [sample_ids(running), sample_ids(loader)]
 
 
 def test_a_state_of_version_1_resumes():

@@ -122,6 +122,8 @@ class Loader:
         self._position: tuple[int, ...] = Position()  # After the last batch that the user got.
         self._planned_step: int | None = None  # What the order was made for, in mid-epoch.
         self._is_used = False  # Whether a pass has had batches of the position's epoch.
+        self._loaded_end: int | None = None  # The epoch at whose end a just loaded state lies.
+        self._has_nothing_left = False  # Whether set_epoch chose that epoch.
         self._counted: tuple[tuple[int, int], int] | None = None
         self._block_size = 0
         self._reset_process_state()
@@ -133,7 +135,9 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         local = ("_pass", "_pool", "_transfer")
-        return {name: value for name, value in vars(self).items() if name not in local}
+        attributes = {name: value for name, value in vars(self).items() if name not in local}
+        # A running pass cannot be pickled, so the copy's next pass takes over from it.
+        return attributes | {"_is_used": self._is_used and self._pass is None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -164,7 +168,8 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch. A state that was just loaded for that epoch is kept."""
         epoch = integer("epoch", epoch, 0, 2**62)
-        if self._is_used or epoch != self._position[0]:
+        self._has_nothing_left = epoch == self._loaded_end
+        if not self._has_nothing_left and (self._is_used or epoch != self._position[0]):
             self._move_to(Position(epoch))
         self._pass = None
 
@@ -195,10 +200,16 @@ class Loader:
         if before != now and (saved.step_was_given or self._given_step):
             raise state.refusal([f"batches_per_step was {before}, and is now {now}"])
         self._move_to(saved.position)
-        if not saved.position.starts_epoch:
+        if saved.position.starts_epoch:
+            self._loaded_end = saved.position.epoch - 1
+        else:
             self._planned_step = saved.planned_step
 
     def __iter__(self) -> Iterator[Batch]:
+        self._loaded_end = None
+        if self._has_nothing_left:
+            self._has_nothing_left = False
+            return
         if self._is_used:
             self._move_to(Position(self._position[0] + 1))
         position = self._position
@@ -228,16 +239,21 @@ class Loader:
 
     def _move_to(self, position: Position) -> None:
         self._position, self._planned_step, self._is_used, self._pass = position, None, False, None
+        self._loaded_end, self._has_nothing_left = None, False
 
     def _ranks(self) -> tuple[int, int]:
         """Asked anew each time: trainers join the process group after they are given a loader."""
         rank, world_size = self._given_rank, self._given_world_size
         joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        processes = torch.distributed.get_world_size() if joined else 1
         if world_size is None:
-            world_size = torch.distributed.get_world_size() if joined else 1
+            world_size = processes
         if rank is None:
-            if world_size > 1 and not joined:
-                raise ValueError(f"world_size={world_size} needs a rank: there is no process group")
+            if world_size not in (1, processes):
+                why = (
+                    f"the process group has {processes}" if joined else "there is no process group"
+                )
+                raise ValueError(f"world_size={world_size} needs a rank: {why}")
             rank = torch.distributed.get_rank() if world_size > 1 else 0
         if rank >= world_size:
             raise ValueError(f"rank must be below world_size={world_size}, got {rank}")
