@@ -18,7 +18,8 @@ from varlen.train import configure_hsdp_gradient_sync, run
 def train_and_count(config, counts):
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         run(config)
-    sizes = [call.args[0].numel() for call in all_reduce.call_args_list]
+    tensors = [call.args[0] for call in all_reduce.call_args_list]
+    sizes = [tensor.numel() for tensor in tensors if tensor.is_floating_point()]
     counts.write_text(
         json.dumps({"totals": sizes.count(3), "gradients": sum(n > 3 for n in sizes)})
     )

@@ -135,12 +135,13 @@ class Learner:
         totals = torch.zeros(3, dtype=torch.float32, device=world.device)
         for batch in batches if targets else ():
             self._seed_dropout(number, batch)
-            self.weights.before_batch(batch.ends_step)
+            self.weights.before_batch(batch)
             loss = self._objective.sums(batch)[0]
             # FSDP2 averages gradients over the ranks, and the factor makes that their sum.
             (loss * (world.size * self.loss_scale / targets)).backward()
             self.weights.after_batch()
             totals[0].add_(loss.detach(), alpha=1 / targets)
+        self.weights.after_batches()
         if gradients := self._local_gradients():
             squares = torch.stack(torch._foreach_norm(gradients)).square().sum()
             totals[1].add_(squares, alpha=1 / (world.replicas * self.loss_scale**2))

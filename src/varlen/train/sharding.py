@@ -1,6 +1,7 @@
 """Spreads a model over the ranks with FSDP2, from the one whole copy that rank 0 holds."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from varlen.train.unused import UnusedParameters
 from varlen.train.weights import Weights, transformer_blocks
 from varlen.train.world import World
 
@@ -26,7 +28,7 @@ def configure_hsdp_gradient_sync(model: Any, is_last_step: bool) -> None:
 
 
 class ShardedWeights(Weights):
-    """Each block is a group of its own. The rest, with embeddings and head, is `root`'s group.
+    """Each block that can be is a group of its own. The rest, with the head, is `root`'s group.
 
     Only rank 0's model has values; the others' parameters are empty. The blocks are
     sent and sharded one at a time, so no other rank, and no GPU, ever holds the whole model.
@@ -36,17 +38,22 @@ class ShardedWeights(Weights):
         # The inputs are left alone: a regression's labels must not be rounded to 16 bits.
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         _mirror_first_rank(model, world)
-        for unit in [*transformer_blocks(model), root]:
+        units = [*_separate_blocks(model), root]
+        for unit in units:
             _receive_parameters(unit, world.device)
             fully_shard(unit, mesh=world.mesh, mp_policy=policy)
         self._root: Any = root
         self._model = model
         self.masters = dict(model.named_parameters())
-        for buffer in self.buffers().values():
-            dist.broadcast(buffer, 0)
+        self._unused = UnusedParameters(units, self.masters.values(), world)
+        _receive_buffers(model)
 
-    def before_batch(self, ends_step: bool) -> None:
-        configure_hsdp_gradient_sync(self._root, ends_step)
+    def before_batch(self, batch: Any) -> None:
+        configure_hsdp_gradient_sync(self._root, batch.ends_step)
+        self._unused.counting = len(batch.sample_ids) > 0  # a lone process runs no filler
+
+    def after_batches(self) -> None:
+        self._unused.drop_gradients()
 
     def refresh(self) -> None:
         # A forward pass with no backward pass leaves the root's group gathered.
@@ -84,18 +91,35 @@ def first_names(model: nn.Module) -> dict[str, str]:
     return {name: first.setdefault(parameter, name) for name, parameter in named}
 
 
+def _separate_blocks(model: nn.Module) -> list[nn.Module]:
+    """The blocks that can be gathered alone: all ranks call them, and they share no parameter."""
+    if any(getattr(module, "layerdrop", 0) for module in model.modules()):
+        return []  # each rank skips other blocks
+
+    def uses(module: nn.Module) -> Counter[Tensor]:
+        return Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+
+    in_model = uses(model)
+    return [
+        block
+        for block in transformer_blocks(model)
+        if type(block).forward is not nn.Module.forward
+        and all(count == in_model[parameter] for parameter, count in uses(block).items())
+    ]
+
+
 def _mirror_first_rank(model: nn.Module, world: World) -> None:
     """What is tied can depend on the weights' values, which rank 0 alone has seen."""
     names, kinds = world.on_first(
         lambda: (
             first_names(model),
-            {name: (p.shape, p.requires_grad) for name, p in model.named_parameters()},
+            {name: (p.shape, p.dtype, p.requires_grad) for name, p in model.named_parameters()},
         )
     )
     if world.rank != 0:
         empty = {
-            name: nn.Parameter(torch.empty(shape, dtype=torch.float32, device="meta"), trains)
-            for name, (shape, trains) in kinds.items()
+            name: nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), trains)
+            for name, (shape, dtype, trains) in kinds.items()
         }
         for name, first in names.items():
             _set_parameter(model, name, empty[first])
@@ -110,9 +134,21 @@ def _receive_parameters(unit: nn.Module, device: torch.device) -> None:
             values = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
             if not parameter.is_meta:
                 values.copy_(parameter.data)
-            dist.broadcast(values, 0)
+            _broadcast(values)
             received[parameter] = nn.Parameter(values, parameter.requires_grad)
         _set_parameter(unit, name, received[parameter])
+
+
+def _receive_buffers(model: nn.Module) -> None:
+    """Also those that no state dict holds, since the other ranks drew other random numbers."""
+    for _, buffer in sorted(model.named_buffers(remove_duplicate=False)):
+        buffer.data = buffer.clone(memory_format=torch.contiguous_format)
+        _broadcast(buffer)
+
+
+def _broadcast(values: Tensor) -> None:
+    """As bytes, since neither backend takes every dtype."""
+    dist.broadcast(values.detach().view(-1).view(torch.uint8), 0)
 
 
 def _set_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:

@@ -1,5 +1,7 @@
 """Where the fp32 weights live, and how a model computes with them, in a lone process."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -20,11 +22,14 @@ class Weights:
         saved = self._model.state_dict(keep_vars=True)
         return {name: buffer for name, buffer in self._model.named_buffers() if name in saved}
 
-    def before_batch(self, ends_step: bool) -> None:
+    def before_batch(self, batch: Any) -> None:
         """Called before each forward pass of training."""
 
     def after_batch(self) -> None:
         """Called after each backward pass."""
+
+    def after_batches(self) -> None:
+        """Called after a step's last backward pass, before its gradients are read."""
 
     def refresh(self) -> None:
         """Makes the model compute with the masters as they now are."""
