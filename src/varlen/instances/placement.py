@@ -38,7 +38,7 @@ def _map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> 
         return value
     if isinstance(value, PackedSequence):  # its batch_sizes must stay on the CPU
         data, *orders = _map_tensors(change, [value.data, *value[2:]])
-        return value._make([data, value.batch_sizes, *orders])
+        return PackedSequence(data, value.batch_sizes, *orders)
     old = value if isinstance(value, list | tuple) else list(value.values())
     new = [_map_tensors(change, item) for item in old]
     if all(map(operator.is_, old, new)):
