@@ -99,6 +99,19 @@ def test_a_dead_worker_whose_child_holds_the_pipe():
         done.set()
 
 
+def test_a_worker_that_is_ended_while_it_reports_prints_nothing(capfd):
+    class InterruptedReportError(Exception):
+        def __repr__(self):
+            signal.raise_signal(signal.SIGTERM)  # as the parent does on hearing of the failure
+
+    def before(worker, number):
+        raise InterruptedReportError
+
+    with pytest.raises(WorkerError, match="SIGTERM"):
+        indexed_loader(9, NumberReader(before=before), batch_size=2, num_workers=1)
+    assert capfd.readouterr().err == ""
+
+
 class Unloadable:
     def __reduce__(self):
         return raise_error, ()

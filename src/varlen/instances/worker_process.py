@@ -103,6 +103,7 @@ def work(parcel: Parcel, info: WorkerInfo, data: Connection, control: Connection
     except _Terminated:
         signal.raise_signal(signal.SIGTERM)
     except BaseException as error:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the reader has nothing left to tidy
         control.send(f"{error!r:.1000}\n\n{traceback.format_exc()}")
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
