@@ -143,9 +143,8 @@ def _resume(
     try:
         loader.load_state_dict(checkpoint.state["loader"])
     except ValueError as error:
-        cause = str(error).removeprefix("cannot resume from this loader state: ")
         raise ValueError(
-            f"data: cannot resume {checkpoint.path}: {cause}. "
+            f"data: {checkpoint.path}: {error}. "
             "To start afresh, give this run a train.out of its own"
         ) from error
     with display.waiting(f"reading {checkpoint.path}"):
