@@ -195,3 +195,19 @@ def test_broadcast(seed, device):
     expected = values.repeat_interleave(sizes.to(device), 0)
     assert torch.equal(actual, expected)
     assert_same(actual, expected, [values], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "oracle", "values"),
+    [
+        ("max", torch.amax, [1, NAN, 2, 3, 3]),
+        ("min", torch.amin, [1, NAN, 2, -INF, -INF]),
+        ("prod", torch.prod, [0, 1e30, 1e30, 0, 2]),
+    ],
+)
+def test_gradients_beside_nan_and_overflow(name, oracle, values, device):
+    data = torch.tensor(values, device=device, requires_grad=True)
+    actual = getattr(Ragged(data, [3, 0, 2]), name)()[::2]
+    expected = torch.stack([oracle(part, 0) for part in data.split([3, 2])])
+    gradients = [torch.autograd.grad(result.sum(), data) for result in (actual, expected)]
+    torch.testing.assert_close(*gradients, equal_nan=True)

@@ -67,11 +67,12 @@ def _fold_gradient(ctx: Any, grad: Tensor) -> Any:
     if kind == PROD:
         return (spread(grad) * _product_of_others(_widened(data), offsets, longest)).to(grad.dtype)
     if kind in (MAX, MIN):
-        ties = data == spread(result.detach())
+        ties = (data == spread(result.detach())).to(data.dtype)
         # float16 cannot count past 65,504.
-        counted = ties.to(torch.float32 if data.dtype is torch.float16 else data.dtype)
-        counts = fold(counted, offsets, longest, SUM).clamp(min=1)
-        return torch.where(ties, spread((grad / counts).to(grad.dtype)), 0)
+        counts = fold(ties.float() if data.dtype is torch.float16 else ties, offsets, longest, SUM)
+        # Nothing ties in an empty sequence, nor with a NaN, which the gradient must pass on.
+        counts = counts.clamp(min=1).masked_fill(result.isnan(), torch.nan)
+        return spread((grad / counts).to(grad.dtype)) * ties
     if kind == LOGSUMEXP:
         return spread(grad) * fold(data, offsets, longest, SOFTMAX)
     if kind in (SOFTMAX, LOG_SOFTMAX):
@@ -88,7 +89,10 @@ def _product_of_others(data: Tensor, offsets: Tensor, longest: int) -> Any:
     other_zeros = over_sequence(is_zero.to(data.dtype), SUM) - is_zero.to(data.dtype)
     # Where one other factor is 0 it stays in the graph, since the second derivative needs it.
     factor = torch.where(other_zeros == 1, over_sequence(zero, SUM) - zero, other_zeros == 0)
-    return over_sequence(nonzero, PROD) / nonzero * factor
+    others = over_sequence(nonzero, PROD) / nonzero
+    # Beside a 0 the gradient is 0, even where the product of the rest overflows.
+    largest = torch.finfo(data.dtype).max
+    return torch.where(other_zeros == 0, others, others.clamp(-largest, largest)) * factor
 
 
 fold = define_op(
