@@ -57,10 +57,10 @@ Held upload(Integers values, nb::handle gpu) {
   return table;
 }
 
-std::span<int64_t> integers_of(const TensorView& tensor) {
+std::span<int64_t> integers_of(const TensorView& tensor, const char* name) {
   require(!tensor.device.cuda && tensor.dtype == DType::i64 && tensor.ndim() == 1 &&
               tensor.is_contiguous(),
-          "expected a contiguous int64 vector on the CPU");
+          name, " must be a contiguous int64 vector on the CPU");
   return {tensor.as<int64_t>(), static_cast<size_t>(tensor.shape[0])};
 }
 

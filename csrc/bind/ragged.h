@@ -35,7 +35,7 @@ Held new_scratch(const Held& like, int64_t bytes);
 Held upload(Integers values, nb::handle gpu);
 
 // The entries of a contiguous int64 vector on the CPU.
-std::span<int64_t> integers_of(const TensorView& tensor);
+std::span<int64_t> integers_of(const TensorView& tensor, const char* name = "lengths");
 
 // Checks the offsets of `rows` rows on `device`. Those on a GPU cannot be read without waiting, so
 // kernels there stay within bounds whatever they hold.

@@ -15,17 +15,17 @@ using namespace nb::literals;
 Held new_integers(const Held& like, int64_t count) { return new_tensor(like, {&count, 1}); }
 
 // The sum and the largest of the lengths.
-std::pair<int64_t, int64_t> measure_sizes(const TensorView& sizes, std::optional<int64_t> rows,
+std::pair<int64_t, int64_t> measure_sizes(nb::handle sizes, std::optional<int64_t> rows,
                                           std::string_view caller) {
   return on_behalf_of(caller, [&] {
-    const Extent extent = measure(integers_of(sizes));
+    const Extent extent = measure(integers_of(view_of(sizes)));
     require_rows(extent.total, rows.value_or(extent.total));
     return std::pair(extent.total, extent.longest);
   });
 }
 
-void list_sizes(const nb::list& sequences, const TensorView& sizes, std::string_view caller) {
-  const std::span<int64_t> out = integers_of(sizes);
+void list_sizes(const nb::list& sequences, nb::handle sizes, std::string_view caller) {
+  const std::span<int64_t> out = on_behalf_of(caller, [&] { return integers_of(view_of(sizes)); });
   require(out.size() == sequences.size(), "one size is needed for each sequence");
   const nb::str shape_name("shape");
   for (size_t i = 0; i < out.size(); ++i) {
@@ -46,7 +46,7 @@ TensorObject to_device(const TensorView& values, nb::handle gpu) {
 
 TensorObject offsets_of(nb::handle sizes_tensor, int64_t rows) {
   const Held sizes(sizes_tensor);
-  measure_sizes(sizes.view, rows, "Ragged");
+  measure_sizes(sizes.object, rows, "Ragged");
   const Held offsets = new_integers(sizes, sizes.view.shape[0] + 1);
   write_offsets(integers_of(sizes.view), offsets.view.as<int64_t>());
   return offsets.object;
@@ -84,17 +84,17 @@ std::pair<TensorObject, TensorObject> unpack_sizes(nb::handle batch_sizes_tensor
                                                    bool unsort, std::string_view caller) {
   return on_behalf_of(caller, [&] {
     const Held batch_sizes(batch_sizes_tensor);
-    const int64_t count = count_packed(integers_of(batch_sizes.view), rows);
+    const int64_t count = count_packed(integers_of(batch_sizes.view, "batch_sizes"), rows);
     const Held sizes = new_integers(batch_sizes, count);
     const Held ranks_tensor = new_integers(batch_sizes, count);
     const std::span<int64_t> ranks = integers_of(ranks_tensor.view);
     if (sorted) {
-      const Integers order = integers_of(*sorted);
+      const Integers order = integers_of(*sorted, "sorted_indices");
       require_permutation(order, count, "sorted_indices");
       for (int64_t rank = 0; rank < count; ++rank) ranks[order[rank]] = rank;
     }
     if (unsorted) {
-      const Integers given = integers_of(*unsorted);
+      const Integers given = integers_of(*unsorted, "unsorted_indices");
       require_permutation(given, count, "unsorted_indices");
       require(!sorted || std::ranges::equal(given, ranks),
               "unsorted_indices must be the inverse of sorted_indices");

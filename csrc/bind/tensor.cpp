@@ -2,7 +2,9 @@
 
 #include <dlpack/dlpack.h>
 
+#include <algorithm>
 #include <array>
+#include <string>
 
 #include "bind/host_tensor.h"
 
@@ -49,7 +51,59 @@ Device device_of(DLDevice source) {
   return device;
 }
 
+// False, with no Python error set, unless the tensor's elements are in strided memory.
+bool describe(nb::handle tensor, DLTensor& source) {
+  if (exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &source) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  if (source.device.device_type == kDLExtDev) return false;
+  // Fake tensors, wrapper subclasses and freed storage point nowhere.
+  if (source.data == nullptr) return std::count(source.shape, source.shape + source.ndim, 0) > 0;
+  // A slice of zeros that were never stored, such as the gradient of sgn, lies at an offset from
+  // null. Real memory is seldom that low, which spares most calls the question.
+  return reinterpret_cast<uintptr_t>(source.data) >= uintptr_t{1} << 40 ||
+         !nb::cast<bool>(tensor.attr("_is_zerotensor")());
+}
+
+// torch.func.grad and jvp wrap every tensor that is made under them, lengths too. Integers have no
+// derivative to lose, so those are read through the wrapper.
+nb::object unwrapped_integers(nb::handle tensor) {
+  const nb::object torch = nb::module_::import_("torch");
+  const nb::object functorch = torch.attr("_C").attr("_functorch");
+  if (!nb::cast<bool>(functorch.attr("is_gradtrackingtensor")(tensor)) ||
+      !nb::getattr(tensor, "dtype").is(nb::getattr(torch, "int64"))) {
+    return {};
+  }
+  return functorch.attr("get_unwrapped")(tensor);
+}
+
+[[noreturn]] void fail_without_memory(nb::handle tensor) {
+  const auto text = [&](const char* name) {
+    return std::string(nb::str(nb::handle(nb::getattr(tensor, name))).c_str());
+  };
+  const auto is = [&](const char* name) { return nb::cast<bool>(tensor.attr(name)); };
+  std::string kind = "a tensor that has no storage";
+  if (is("is_nested")) {
+    kind = "a nested tensor";
+  } else if (is("is_meta")) {
+    kind = "a meta tensor";
+  } else if (text("layout") != "torch.strided") {
+    kind = "the layout " + text("layout");
+  } else if (is("is_quantized")) {
+    kind = "a quantized tensor";
+  }
+  fail("expected a dense tensor on the CPU or CUDA, got ", kind);
+}
+
 }  // namespace
+
+Elements elements_of(nb::handle tensor) {
+  if (exchange == nullptr) load_exchange_api();
+  DLTensor source;
+  if (!describe(tensor, source)) return Elements::absent;
+  return source.dtype.code == kDLComplex ? Elements::complex : Elements::real;
+}
 
 TensorView view_of(nb::handle tensor) {
   if (exchange == nullptr) load_exchange_api();
@@ -58,8 +112,9 @@ TensorView view_of(nb::handle tensor) {
         message("expected a tensor, got ", Py_TYPE(tensor.ptr())->tp_name).c_str());
   }
   DLTensor source;
-  if (exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &source) != 0) {
-    throw nb::python_error();
+  if (!describe(tensor, source)) {
+    if (const nb::object inner = unwrapped_integers(tensor)) return view_of(inner);
+    fail_without_memory(tensor);
   }
   const auto ndim = static_cast<size_t>(source.ndim);
   return {.data = static_cast<char*>(source.data) + source.byte_offset,

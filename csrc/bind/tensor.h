@@ -9,8 +9,13 @@
 
 namespace varlen {
 
-// Throws unless `tensor` is a dense CPU or CUDA tensor.
+// Throws unless `tensor` is a dense CPU or CUDA tensor whose elements are in memory.
 TensorView view_of(nanobind::handle tensor);
+
+enum class Elements : uint8_t { real, complex, absent };
+
+// Of a torch.Tensor. They are absent where view_of would not find them in memory.
+Elements elements_of(nanobind::handle tensor);
 
 // As view_of, but a failure is `false` and leaves no Python error set.
 bool try_view_of(nanobind::handle tensor, TensorView& view) noexcept;
