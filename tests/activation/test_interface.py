@@ -69,8 +69,8 @@ X = torch.zeros(2, 3)
         (lambda: activation.silu([1.0]), TypeError, "must be Tensor, not list"),
         (
             lambda: activation.silu(X.to_sparse()),
-            (RuntimeError, BufferError),
-            "(?i)storage|sparse|strided",
+            ValueError,
+            "got the layout torch.sparse_coo",
         ),
         (lambda: activation.elu(X, "1"), TypeError, "must be real number, not str"),
         (lambda: activation.gelu(X, "fast"), ValueError, "approximate must be .* got 'fast'"),
@@ -95,3 +95,11 @@ def test_bad_arguments_are_named(call, error, text):
 def test_tensors_on_two_devices_are_refused():
     with pytest.raises(ValueError, match="one device"):
         activation.swiglu(X.cuda(), X)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float16])
+def test_a_number_beside_a_tensor_bound_takes_the_promoted_dtype(dtype):
+    x, low = torch.tensor([-1, 2, 3], dtype=dtype), torch.zeros(3)
+    assert torch.equal(activation.clamp(x, low, 2.5001), x.float().clamp(0, 2.5001))
+    with pytest.raises(TypeError, match="complex"):
+        activation.clamp(x.float(), low.cfloat())

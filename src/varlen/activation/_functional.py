@@ -214,12 +214,19 @@ def _require_alike(name: str, gate: Tensor, up: Tensor) -> None:
 
 def _promoted(x: Tensor, *bounds: Tensor | float) -> list[Tensor]:
     """In one dtype, by torch's rule: a number or a 0-d tensor takes that of a larger tensor."""
-    tensors = [x, *(b if isinstance(b, Tensor) else x.new_full((), b) for b in bounds)]
+    tensors = [x, *(bound for bound in bounds if isinstance(bound, Tensor))]
     if all(tensor.dtype == x.dtype and tensor.device == x.device for tensor in tensors):
-        return tensors
+        return [x, *(b if isinstance(b, Tensor) else x.new_full((), b) for b in bounds)]
+    if any(tensor.is_complex() for tensor in tensors):
+        raise TypeError("clamp: complex numbers have no order")
     floats = [tensor for tensor in tensors if tensor.is_floating_point()] or [x]
     deciding = [tensor for tensor in floats if tensor.ndim] or floats
     dtype = deciding[0].dtype
     for tensor in deciding[1:]:
         dtype = torch.promote_types(dtype, tensor.dtype)
-    return [tensor.to(tensor.device if tensor.ndim else x.device, dtype) for tensor in tensors]
+    return [
+        each.to(each.device if each.ndim else x.device, dtype)
+        if isinstance(each, Tensor)
+        else x.new_full((), each, dtype=dtype)
+        for each in (x, *bounds)
+    ]
