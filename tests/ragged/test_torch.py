@@ -207,3 +207,27 @@ def test_a_batch_first_used_in_a_capture_is_right_before_the_replay():
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         batch.sum()
     assert batch.sum().tolist() == [2, 3]
+
+
+def test_the_caller_may_write_to_lengths_afterwards(device):
+    data, sizes = inputs([2, 3], device)
+    padded = ragged.pad_catted_sequence(data, sizes)
+    chosen = torch.tensor([1, 0])
+    batches = Ragged(data, sizes), ragged.cat_padded_sequence(padded, sizes)
+    unpacked, returned = ragged.pad_packed_sequence(ragged.pack_padded_sequence(padded, sizes))
+    results = [padded, unpacked, batches[0].select(chosen).data]
+    for written in sizes, returned, chosen:
+        written.copy_(written.flip(0))
+    assert [batch.token_sizes.tolist() for batch in batches] == [[2, 3]] * 2
+    for result in results:
+        (gradient,) = torch.autograd.grad(result.square().sum(), data, retain_graph=True)
+        torch.testing.assert_close(gradient, 2 * data)
+
+
+def test_lengths_from_inference_mode_serve_in_training(device):
+    with torch.inference_mode():
+        batch = Ragged(torch.ones(5, device=device), [2, 3])
+        batch.sum()
+    data, _ = inputs([2, 3], device)
+    batch.with_data(data).reverse().sum().sum().backward()
+    assert data.grad.eq(1).all()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from varlen.ragged._lengths import Integers, Lengths, list_sizes, on_host
+from varlen.ragged._lengths import Integers, Lengths, list_sizes, on_host, owned_on_host
 from varlen.ragged._move import (
     CATTED,
     PACKED,
@@ -68,7 +68,7 @@ def cat_padded_sequence(
     tensor([1, 2, 3])
     """
     caller = "cat_padded_sequence"
-    sizes = on_host(token_sizes, caller)
+    sizes = owned_on_host(token_sizes, caller)
     route = converting(padded_layout(batch_first, padding_side, caller), CATTED)
     data = move(sequence, sizes, None, None, route, None, 0, caller)
     return Ragged(delivered(data, device), Lengths(sizes))

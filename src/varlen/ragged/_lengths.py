@@ -16,6 +16,7 @@ Integers: TypeAlias = Tensor | Sequence[int] | np.ndarray[Any, Any]
 
 # For GPU tensors whose entries we know: the tensor's version at the time, and a copy on the host.
 _known = WeakIdKeyDictionary()
+_under_torch_func = torch._C._are_functorch_transforms_active
 
 
 def new_integers(count: int, device: torch.device | str = "cpu") -> Tensor:
@@ -99,6 +100,12 @@ def on_host(values: Integers, caller: str, name: str = "token_sizes") -> Tensor:
     return _to_host(values)
 
 
+def owned_on_host(values: Integers, caller: str) -> Tensor:
+    """As `on_host`, for lengths that are kept: the user may go on writing to their tensor."""
+    host = on_host(values, caller)
+    return host.clone() if host is values else host
+
+
 def rows_of(data: Tensor, caller: str) -> int:
     if not isinstance(data, Tensor):
         raise TypeError(f"{caller}: expected a tensor, got {type(data).__name__}")
@@ -151,8 +158,10 @@ class Lengths:
         if name in self._cache:
             return self._cache[name]
         tensor = make()
-        # What a CUDA graph is capturing has no entries until the graph is replayed.
-        if not (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        # What a CUDA graph is capturing has no entries until the graph is replayed, and what is
+        # made under torch.func belongs to that one call.
+        capturing = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not capturing and not _under_torch_func():
             self._cache[name] = tensor
         return tensor
 

@@ -129,9 +129,14 @@ def _fake_pieces(
     return pieces[0].new_empty(*leading, *pieces[0].shape[1 if source <= PACKED else 2 :])
 
 
+def _copy(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.clone()
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     source, sizes, ranks, chosen, ctx.route, _, _, ctx.caller = inputs
-    ctx.save_for_backward(sizes, ranks, chosen)
+    # The user's lengths and indices may be written to later, or be inference tensors.
+    ctx.save_for_backward(_copy(sizes), ranks, _copy(chosen))
     if isinstance(source, Tensor):
         ctx.extent = source.shape[_token_dim(_ends(ctx.route)[0])]
     else:

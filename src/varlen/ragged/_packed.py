@@ -20,7 +20,7 @@ from varlen.ragged._move import (
     slicing,
 )
 from varlen.ragged._packing import packed, rank_sizes, unpack
-from varlen.ragged._ragged import Catted, split_batches
+from varlen.ragged._ragged import Catted, require_alike, split_batches
 
 
 def _rearranged(sequence: PackedSequence, route: Route, caller: str) -> PackedSequence:
@@ -118,6 +118,14 @@ def reduce_catted_sequences(sequences: Iterable[Catted], device: Device = None) 
     counts = longer_than(list_sizes(sentence_sizes, caller), 0, None, f"{caller}: document")
     ranks = rank_sizes(sizes)
     route = converting(CATTED, PACKED)
-    data = move_pieces(pieces, sizes, ranks, None, route, None, 0, caller)
+    try:
+        data = move_pieces(pieces, sizes, ranks, None, route, None, 0, caller)
+    except ValueError:
+        require_alike(pieces, caller, "document")
+        for number, lengths in enumerate(sentence_sizes):
+            if not lengths.all():
+                place = f"document {number}: sentence {int(lengths.argmin())}"
+                raise ValueError(f"{caller}: {place} is empty") from None
+        raise
     by_document = move(ranks, counts, rank_sizes(counts), None, route, None, 0, caller)
     return packed(delivered(data, device), sizes, by_document)

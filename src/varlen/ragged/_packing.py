@@ -43,11 +43,13 @@ def packed(data: Tensor, sizes: Tensor, ranks: Tensor) -> PackedSequence:
     return PackedSequence(data, *_describe_packed(sizes, ranks, data.device))
 
 
-def _read(indices: Tensor | None, needed: bool) -> Tensor | None:
+def _read(indices: Tensor | None, needed: bool, caller: str, name: str) -> Tensor | None:
     if indices is None or (not needed and not indices.is_cpu):
         return None
     if indices.is_cpu and indices.dtype is torch.int64:
         return indices.contiguous()
+    if indices.is_floating_point() or indices.is_complex() or indices.dtype is torch.bool:
+        raise TypeError(f"{caller}: {name} must be integers, got {indices.dtype}")
     # An RNN hands the same tensors on, so those that torch made cost one wait and no more.
     host = fetch(indices)
     remember(indices, host)
@@ -62,7 +64,8 @@ def _unpack(
     unsort: bool,
     caller: str,
 ) -> tuple[Tensor, Tensor]:
-    order, ranks = _read(order, unsort), _read(ranks, unsort)
+    order = _read(order, unsort, caller, "sorted_indices")
+    ranks = _read(ranks, unsort, caller, "unsorted_indices")
     return _core.ragged_unpack_sizes(batch_sizes.contiguous(), rows, order, ranks, unsort, caller)
 
 

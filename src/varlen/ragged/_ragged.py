@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from varlen import _core
 from varlen.ragged import _bridges, _fold
-from varlen.ragged._lengths import Integers, Lengths, longer_than, on_host, rows_of
+from varlen.ragged._lengths import Integers, Lengths, longer_than, on_host, owned_on_host, rows_of
 from varlen.ragged._move import (
     CATTED,
     Fill,
@@ -44,7 +44,7 @@ class Ragged:
     def __init__(self, data: Tensor, token_sizes: Integers | Lengths) -> None:
         if not isinstance(token_sizes, Lengths):
             rows = rows_of(data, "Ragged")
-            host = on_host(token_sizes, "Ragged")
+            host = owned_on_host(token_sizes, "Ragged")
             # In a compiled graph the check is left to the ops, which all make it again.
             longest = None if is_compiling() else _core.ragged_measure(host, rows, "Ragged")[1]
             token_sizes = Lengths(host, longest)
@@ -290,7 +290,11 @@ class Ragged:
         table = torch.stack(sizes)
         turns = torch.arange(table.numel(), device="cpu").view(table.shape).T.flatten()
         rows = builtins.sum(piece.shape[0] for piece in pieces)
-        data = move_pieces(pieces, table.flatten(), None, turns, _WITHIN, rows, 0, "join")
+        try:
+            data = move_pieces(pieces, table.flatten(), None, turns, _WITHIN, rows, 0, "join")
+        except ValueError:
+            require_alike(pieces, "join", "batch")
+            raise
         return Ragged(data, Lengths(table.sum(0)))
 
     @classmethod
@@ -397,3 +401,16 @@ def split_batches(
     if not pieces:
         raise ValueError(f"{caller}: expected at least one {noun}")
     return pieces, sizes
+
+
+def require_alike(pieces: list[Tensor], caller: str, noun: str) -> None:
+    """For after a move of whole batches has failed, since the core calls each piece a sequence."""
+    traits = [
+        {"dtype": piece.dtype, "device": piece.device, "trailing shape": [*piece.shape[1:]]}
+        for piece in pieces
+    ]
+    for number, found in enumerate(traits):
+        for trait, first in traits[0].items():
+            if found[trait] != first:
+                odd = f"{noun} {number} has {trait} {found[trait]}"
+                raise ValueError(f"{caller}: {odd}, but {noun} 0 has {first}") from None
