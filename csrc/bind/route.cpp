@@ -4,12 +4,13 @@
 #include <algorithm>
 
 #include "bind/module.h"
+#include "bind/tensor.h"
 
 namespace varlen {
 namespace {
 
 // As in _dispatch.py. Each is right wherever an earlier one is.
-enum Way : uint8_t { kDirect, kAutograd, kRegistered };
+enum Way : uint8_t { kDirect, kAutograd, kRegistered, kTransformed };
 
 nb::handle kept(nb::object object) { return object.release(); }
 
@@ -19,6 +20,7 @@ struct Torch {
   nb::handle core = kept(root.attr("_C"));
   nb::handle tensor = kept(root.attr("Tensor"));
   nb::handle parameter = kept(root.attr("nn").attr("Parameter"));
+  nb::handle device = kept(root.attr("device"));
   nb::handle dispatch_modes = kept(core.attr("_len_torch_dispatch_stack"));
   nb::handle functorch_active = kept(core.attr("_are_functorch_transforms_active"));
   nb::handle jit_tracing = kept(core.attr("_is_tracing"));
@@ -50,7 +52,8 @@ bool read(nb::handle property, PyObject* self) {
 }
 
 bool is_plain_value(PyObject* item) {
-  return item == Py_None || PyUnicode_Check(item) || PyLong_Check(item) || PyFloat_Check(item);
+  return item == Py_None || PyUnicode_Check(item) || PyLong_Check(item) || PyFloat_Check(item) ||
+         torch->device.is(nb::handle(item).type());
 }
 
 bool is_plain_tensor(PyObject* item) {
@@ -62,11 +65,17 @@ bool wants_gradient(PyObject* tensor) {
   return read(torch->requires_grad, tensor) && ask(torch->grad_enabled);
 }
 
+// The core sees raw memory. Where that does not hold the values, torch must step in.
+bool memory_holds_values(PyObject* tensor) {
+  if (read(torch->is_meta, tensor)) return false;  // which elements_of is slow to find out
+  const Elements elements = elements_of(tensor);
+  return elements != Elements::absent && !ask(torch->is_neg, tensor) &&
+         (elements == Elements::real || !ask(torch->is_conj, tensor));
+}
+
 Way way_for(PyObject* item, int depth) {
   if (is_plain_tensor(item)) {
-    // The core sees raw memory: torch must resolve lazy negation and conjugation.
-    if (ask(torch->is_neg, item) || ask(torch->is_conj, item) || read(torch->is_meta, item))
-      return kRegistered;
+    if (!memory_holds_values(item)) return kRegistered;
     return wants_gradient(item) ? kAutograd : kDirect;
   }
   if (is_plain_value(item)) return kDirect;
@@ -82,7 +91,7 @@ Way way_for(PyObject* item, int depth) {
 
 bool is_watched() { return ask(torch->dispatch_modes) || ask(torch->jit_tracing); }
 
-// There the autograd node refuses tangents, which a direct call would drop silently.
+// There any tensor may have a tangent, which the other ways would drop silently.
 bool in_dual_level() {
   return nb::cast<int>(
              nb::handle(PyDict_GetItem(torch->forward_ad.ptr(), torch->dual_level.ptr()))) >= 0;
@@ -90,9 +99,8 @@ bool in_dual_level() {
 
 int route(nb::handle arguments) {
   if (torch == nullptr) torch = new Torch;
-  if (is_watched() || ask(torch->functorch_active)) return kRegistered;
-  const Way way = way_for(arguments.ptr(), 0);
-  return way == kDirect && in_dual_level() ? kAutograd : way;
+  if (ask(torch->functorch_active) || in_dual_level()) return kTransformed;
+  return is_watched() ? kRegistered : way_for(arguments.ptr(), 0);
 }
 
 void bind(nb::module_& module) { module.def("route", route); }

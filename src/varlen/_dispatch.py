@@ -1,25 +1,35 @@
 """The one choice of how a kernel is reached: directly, through autograd, or through torch.
 
 A direct call costs about 1 µs, an `autograd.Function` about 8 and a registered op 20 to 30, so
-each call takes the cheapest route that is right for it.
+each call takes the cheapest route that is right for it. `torch.func` and forward-mode autograd
+have a route of their own, in `_transforms.py`.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from varlen._core import route as _eager_route
+from varlen._transforms import transformable
 
-DIRECT, AUTOGRAD, REGISTERED = range(3)
+DIRECT, AUTOGRAD, REGISTERED, TRANSFORMED = range(4)
 
 Result = TypeVar("Result")
 
 
 def route(args: tuple[Any, ...]) -> int:
     """The way to reach a kernel with these arguments: tensors, lists of them, or anything else."""
-    return REGISTERED if is_dynamo_compiling() else _eager_route(args)
+    return _compiled_route() if is_dynamo_compiling() else _eager_route(args)
+
+
+def _compiled_route() -> int:
+    if forward_ad._current_level < 0:
+        return REGISTERED
+    torch._dynamo.graph_break(msg="varlen's ops have no forward mode in a compiled graph")
+    return TRANSFORMED
 
 
 def define_op(
@@ -41,7 +51,7 @@ def define_op(
     registered = torch.library.custom_op(
         f"varlen::{name}", lambda *args: run(*args), mutates_args=(), schema=schema
     )
-    registered.register_fake(fake)
+    registered.register_fake(_never_real(name, fake))
     overload = getattr(torch.ops.varlen, name).default
     takes_list = schema.startswith("(Tensor[]")
     differentiable = run
@@ -49,14 +59,29 @@ def define_op(
         _register_autograd(registered, save, backward, takes_list)
         differentiable = _autograd_node(name, run, save, backward, takes_list)
 
-    ways = (run, differentiable, overload)
+    ways = (run, differentiable, overload, transformable(name, overload, save, backward))
 
     def call(*args: Any) -> Any:
         if is_dynamo_compiling():  # `route` written out, to spare each call a frame
-            return overload(*args)
+            return ways[_compiled_route()](*args)
         return ways[_eager_route(args)](*args)
 
     return call
+
+
+def _never_real(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta tensor sends a call to `fake`, whose results must not then pass for values."""
+
+    def checked(*args: Any) -> Any:
+        results = fake(*args)
+        for result in [results] if isinstance(results, torch.Tensor) else results:
+            if type(result) is torch.Tensor and not result.is_meta:
+                raise ValueError(
+                    f"{name}: a result on {result.device} needs the values of a meta tensor"
+                )
+        return results
+
+    return checked
 
 
 def _register_autograd(

@@ -9,7 +9,7 @@ from torch import Tensor, empty_like
 from torch.compiler import is_dynamo_compiling
 
 from varlen import _core
-from varlen._dispatch import define_op
+from varlen._dispatch import TRANSFORMED, define_op, route
 from varlen.activation._prelu import prelu_gradients
 from varlen.activation._unary import SETTINGS, Numbers, Tuning, activate, chain, value_if_direct
 
@@ -83,9 +83,14 @@ def _differentiable_gradients(
     return [chain(x, grad * other, *settings), grad * activate(x, *settings)]
 
 
+def _may_be_differentiated() -> bool:
+    """Whether the gradient may be. Forward mode goes on where grad mode is off."""
+    return torch.is_grad_enabled() or route(()) == TRANSFORMED
+
+
 def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     inputs = ctx.saved_tensors
-    if torch.is_grad_enabled():
+    if _may_be_differentiated():
         full = zip(_differentiable_gradients(inputs, grad, *ctx.settings), inputs, strict=True)
         return [each.sum_to_size(tensor.shape) for each, tensor in full], None, None, None
     found = iter(_chain_all(list(inputs), grad, ctx.wanted, *ctx.settings))
@@ -143,7 +148,7 @@ def _save_halves(ctx: Any, args: tuple[Any, ...], _: Tensor) -> None:
 
 def _halves_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (x,) = ctx.saved_tensors
-    if torch.is_grad_enabled():
+    if _may_be_differentiated():
         halves = _differentiable_gradients(x.tensor_split(2, -1), grad, *ctx.settings)
         return torch.cat(halves, -1), None, None, None
     return _chain_halves(x, grad, *ctx.settings), None, None, None

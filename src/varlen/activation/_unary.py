@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, empty_like
+from torch.autograd.forward_ad import unpack_dual
 from torch.compiler import is_dynamo_compiling
 
 from varlen import _core
-from varlen._dispatch import AUTOGRAD, DIRECT, define_op, route
+from varlen._dispatch import AUTOGRAD, DIRECT, TRANSFORMED, define_op, route
 from varlen.activation._curvature import CURVATURES
 
 Numbers = Sequence[float]
@@ -93,12 +94,17 @@ def _write(
     _core.activation_into(name, numbers, tuning, (out,), inputs or (out,))
 
 
+def _fake_write(out: Tensor, inputs: Sequence[Tensor], name: str, *_: Any) -> None:
+    if not out.is_meta and any(tensor.is_meta for tensor in inputs):
+        raise ValueError(f"{name}: a result on {out.device} needs the values of a meta tensor")
+
+
 torch.library.custom_op(
     "varlen::activation_into",
     _write,
     mutates_args=("out",),
     schema=f"(Tensor(a!) out, Tensor[] inputs, {SETTINGS}) -> ()",
-).register_fake(lambda *_: None)
+).register_fake(_fake_write)
 
 
 def _write_registered(out: Tensor, inputs: Sequence[Tensor], *settings: Any) -> None:
@@ -137,7 +143,7 @@ def activate_in_place(x: Tensor, name: str, numbers: Numbers, tuning: Tuning) ->
         keeps_slope = name == "relu" or (name == "leaky_relu" and numbers[0] >= 0)
         _InPlace.apply(x, None if keeps_slope else x.clone(), name, numbers, tuning)
         _write(x, (), name, numbers, tuning)
-    elif x.requires_grad and torch.is_grad_enabled():
+    elif way == TRANSFORMED or (x.requires_grad and torch.is_grad_enabled()):
         x.copy_(activate(x.clone(), name, numbers, tuning))
     else:
         _write_registered(x, (), name, numbers, tuning)
@@ -149,12 +155,18 @@ def activate_into(out: Tensor, inputs: Sequence[Tensor], name: str, numbers: Num
     tensors = (out, *inputs)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         raise RuntimeError(f"{name}: out= does not support autograd, but a tensor requires grad")
+    way = route(tensors)
+    if way == TRANSFORMED and (
+        torch._C._are_functorch_transforms_active()
+        or any(unpack_dual(tensor).tangent is not None for tensor in tensors)
+    ):
+        raise RuntimeError(f"{name}: out= does not support torch.func or forward-mode autograd")
     shape = (inputs if len(inputs) == 1 else torch.broadcast_tensors(*inputs))[0].shape
     if out.shape != shape:
         if out.numel():
             raise ValueError(f"{name}: out has shape {[*out.shape]}, the result {[*shape]}")
         out.resize_(shape)
-    if route(tensors) == DIRECT:
+    if way == DIRECT:
         _write(out, inputs, name, numbers, ())
         _increment_version((out,))
     else:
