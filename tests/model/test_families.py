@@ -14,6 +14,7 @@ from tests.model.tiny import (
     gradients,
     random_samples,
     relative_error,
+    tiny_config,
     tiny_model,
 )
 from varlen.model.families import FAMILIES
@@ -105,6 +106,17 @@ def test_a_cap_that_the_model_does_not_read_is_not_applied():
     expected = alone(stock, samples, labels)[1]
     batch = flat_batch(samples) | {"labels": torch.cat(labels)[None]}
     assert_close(SummedLoss(varlen.patch(stock))(batch), expected)
+
+
+@pytest.mark.parametrize(
+    "model_type", [name for name in FAMILIES if not hasattr(tiny_config(name), "sliding_window")]
+)
+@torch.no_grad()
+def test_a_window_that_the_model_does_not_read_is_not_applied(model_type):
+    stock, samples = tiny_model(model_type, sliding_window=3), random_samples()
+    expected = torch.cat([stock(sample[None]).logits[0] for sample in samples])
+    logits = varlen.patch(stock)(**flat_batch(samples)).logits[0]
+    assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_windowed_decoder_that_looks_ahead_is_right_or_refused():

@@ -29,6 +29,8 @@ class Family:
     norm_offset: float | None = None
     # The logits are capped at the config's `final_logit_softcapping`.
     caps_logits: bool = False
+    # The layers pass on the config's `sliding_window`, but the model's masks have none.
+    ignores_window: bool = False
 
 
 def _roberta_head(model: Any, hidden: Tensor) -> Any:
@@ -70,7 +72,7 @@ FAMILIES = {
     "glm4": _RMS_NORMED,
     "olmo2": _RMS_NORMED,
     "olmo3": _RMS_NORMED,
-    "olmoe": _RMS_NORMED,
+    "olmoe": replace(_RMS_NORMED, ignores_window=True),
     "phi3": _RMS_NORMED,
     "seed_oss": _RMS_NORMED,
     "smollm3": _RMS_NORMED,

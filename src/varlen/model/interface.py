@@ -3,10 +3,11 @@
 import sys
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from varlen.model.attention import Options, attend
+from varlen.model.families import FAMILIES
 
 # Batches that are not flat go on to the stock attention. Models that ran "eager" stay on it, since
 # only it returns attention weights and caps scores.
@@ -19,7 +20,7 @@ NO_MASK_SHAPE = (1, 1, 0, 0)
 
 
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -35,10 +36,11 @@ def _attention(
             )
         return _stock_attention(module)(module, query, key, value, attention_mask, **kwargs)
     causal = kwargs.get("is_causal")
+    family = FAMILIES.get(module.config.model_type)
     options = Options(
         causal=bool(module.is_causal if causal is None else causal),
         scale=kwargs.get("scaling"),
-        window=kwargs.get("sliding_window"),
+        window=None if family and family.ignores_window else kwargs.get("sliding_window"),
         dropout=kwargs.get("dropout", 0.0),
         softcap=kwargs.get("softcap"),
     )
