@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import varlen
 from tests.train.cases import config_for
 from tests.train.jobs import write_config
 from varlen.train.loop import lr_factor
@@ -111,3 +112,25 @@ def test_the_docs_list_every_key():
     ]
     assert set(own) <= set(re.findall(r"`([\w.]+)`", page))
     assert set(own) <= flatten(config).keys()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Choose with data.text=COL, data.prompt=COL data.completion=COL"),
+        ({"prompt": "--text"}, "^data.prompt=--text is no way to read a row"),
+        ({"text": "a", "separator": " "}, "^data.separator goes with data.prompt and"),
+        ({"text": "a", "tokenizer": None}, "pass data.tokenizer with a name"),
+        ({"text": "a", "format": "lines"}, "pass data.format=json or data.format=csv"),
+        ({"text": "a", "label": "b"}, "data.label_type=class .* with data.on_error=skip"),
+    ],
+)
+def test_an_error_in_preparing_names_keys_and_not_flags(tmp_path, options, message):
+    file = tmp_path / "rows.jsonl"
+    file.write_text('{"a": "x", "b": "1"}\n{"a": "y", "b": "one"}\n')
+    config = config_for("", tmp_path / "out")
+    config["data"] = {"files": str(file), "tokenizer": "bytes"} | options
+    with pytest.raises(ValueError, match=message):
+        varlen.train.run(config)
+    with pytest.raises(ValueError, match="Choose with --text COL"):
+        varlen.prepare(file, tmp_path / "store", tokenizer="bytes")

@@ -9,6 +9,7 @@ from torch import nn
 from varlen.config.checking import Keys
 from varlen.data.loader import Loader
 from varlen.data.prepare import prepare
+from varlen.data.prepare.spelling import options_as_keys
 from varlen.data.store import Store
 from varlen.model.families import FAMILIES
 from varlen.model.flat_inputs import length_limit
@@ -71,7 +72,8 @@ def _open(config: Config, path: str | None, files: Any, role: str, given: dict[s
     if path is None:  # the run's own copy, which is only ever derived from the files
         path = str(Path(config.train.out, "data", f"{role}.store"))
         options.setdefault("overwrite", True)
-    return prepare(files, path, **options)
+    with options_as_keys("data"):
+        return prepare(files, path, **options)
 
 
 def _pick(config: Config, keys: Keys) -> dict[str, Any]:

@@ -87,7 +87,8 @@ def _require_same_tokens(store: Store, models_ids: dict[str, int], name: str) ->
         raise ValueError(
             f"data: {store.path} was tokenized with {store.tokenizer_name}, which is not the "
             f"tokenizer of {name}: id {index} is {json.dumps(token)} in the store and "
-            f"{json.dumps(tokens[index])} to the model. Prepare the data with --tokenizer {name}"
+            f"{json.dumps(tokens[index])} to the model. Prepare the data with --tokenizer {name} "
+            f"(data.tokenizer={name})"
         )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
-from varlen.data.prepare.options import WAYS_TO_READ, Columns
+from varlen.data.prepare.options import Columns, ways_to_read
 
 ABSENT: Any = object()
 
@@ -137,7 +137,7 @@ def complete(columns: Columns, rows: Sequence[Mapping[Any, Any]], source: str) -
     choices += [Columns(tokens=name, label=label_of_ids) for name in holding_lists(_TOKENS)]
     if len(choices) == 1:
         return choices[0]
-    ways = " or ".join(map(str, choices)) or WAYS_TO_READ
+    ways = " or ".join(map(str, choices)) or ways_to_read()
     raise ValueError(
         f"{source}: it is not clear what to read. Its columns are: "
         f"{', '.join(map(str, values)) or 'none'}. Choose with {ways}"

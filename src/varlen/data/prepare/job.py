@@ -17,6 +17,7 @@ from varlen.data.prepare.publish import Draft, holds_store, remove_leftovers
 from varlen.data.prepare.reporter import Reporter
 from varlen.data.prepare.samples import SampleMaker
 from varlen.data.prepare.shards import Record
+from varlen.data.prepare.spelling import option
 from varlen.data.prepare.tokenizer.chat import ChatRenderer
 from varlen.data.prepare.tokenizer.chat_workers import rendering
 from varlen.data.prepare.tokenizer.encoder import Disagreement, Encoder
@@ -94,8 +95,8 @@ class Job:
         if self._given_tokenizer is None:
             if self._options.columns.tokens is None:
                 raise ValueError(
-                    "a tokenizer is needed: pass --tokenizer with a name on the Hugging Face hub, "
-                    'a folder, a tokenizer.json, or "bytes"'
+                    f"a tokenizer is needed: pass {option('tokenizer')} with a name on the "
+                    'Hugging Face hub, a folder, a tokenizer.json, or "bytes"'
                 )
             return None
         tokenizer = resolve(self._given_tokenizer, self._reporter.say)
@@ -143,12 +144,13 @@ class Job:
         if draft.examples.keys() - {"integer"} == {"whole"} and not self._options.labels.type:
             self._reporter.say(
                 f"Labels such as {draft.examples['whole'][0]} are read as floats, for regression; "
-                "if they are classes, pass --label-type integer"
+                f"if they are classes, pass {option('label_type', 'integer')}"
             )
         if draft.lowest_label < 0 and self._store.label_type == "integer":
             self._reporter.say(
                 f"The label {draft.lowest_label} is no class's number, since those begin at 0; "
-                "pass --label-type class to number the labels afresh, or float for regression"
+                f"pass {option('label_type', 'class')} to number the labels afresh, or float for "
+                "regression"
             )
         return False
 
@@ -190,7 +192,8 @@ class Job:
         if self._overwrite:
             return False
         raise ValueError(
-            f"{self._given_out} holds a store that {cause}; pass --overwrite to replace it"
+            f"{self._given_out} holds a store that {cause}; "
+            f"pass {option('overwrite', True)} to replace it"
         )
 
     def _require_same(self, described: Manifest) -> bool:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from varlen.data.prepare.inputs.rows import Rows
 from varlen.data.prepare.options import LabelOptions
+from varlen.data.prepare.spelling import option
 from varlen.data.store.manifest import LabelType
 
 SCHEMA = pa.schema([("label", pa.large_string())])
@@ -92,15 +93,17 @@ def type_of(examples: Examples, options: LabelOptions) -> LabelType:
         return options.type
     if unclear := examples.get("unclear"):
         raise ValueError(
-            f"{unclear[1]}: the label {unclear[0]!r} has a comma. Pass --label-type float if that "
-            "is a decimal comma, or --label-type class if it is a name"
+            f"{unclear[1]}: the label {unclear[0]!r} has a comma. "
+            f"Pass {option('label_type', 'float')} if that is a decimal comma, "
+            f"or {option('label_type', 'class')} if it is a name"
         )
     number = examples.get("float") or examples.get("whole") or examples.get("integer")
     if number and (name := examples.get("name")):
         raise ValueError(
             f"{name[1]}: the label {name[0]!r} is no number, but {number[0]!r} ({number[1]}) is "
-            "one. Pass --label-type class if all are names, or --label-type integer or float, "
-            "with --on-error skip to leave out the rest"
+            f"one. Pass {option('label_type', 'class')} if all are names, "
+            f"or {option('label_type', 'integer')} or float, "
+            f"with {option('on_error', 'skip')} to leave out the rest"
         )
     return "class" if not number else "integer" if examples.keys() == {"integer"} else "float"
 
@@ -127,7 +130,7 @@ def classes_in(files: Sequence[Path], options: LabelOptions) -> list[str]:
         if other != name:
             raise ValueError(
                 f"the labels {other!r} and {name!r} look like one class spelled in two ways. "
-                "Correct the data, or pass --label-type class to keep both"
+                f"Correct the data, or pass {option('label_type', 'class')} to keep both"
             )
     return sorted(names)
 

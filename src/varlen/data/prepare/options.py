@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from varlen.data.prepare.spelling import option
 from varlen.data.store import Store
 from varlen.data.store.manifest import Kind, LabelType
 
@@ -21,10 +22,14 @@ _KINDS: dict[frozenset[str], Kind] = {
     frozenset({"tokens"}): "tokens",
     frozenset({"tokens", "label"}): "label",
 }
-WAYS_TO_READ = (
-    "--text COL, --prompt COL --completion COL, --messages COL, "
-    "--text COL [--text-pair COL] --label COL, or --tokens COL"
-)
+
+
+def ways_to_read() -> str:
+    text, prompt, completion, messages, pair, label, tokens = (
+        option(role, "COL")
+        for role in ("text", "prompt", "completion", "messages", "text_pair", "label", "tokens")
+    )
+    return f"{text}, {prompt} {completion}, {messages}, {text} [{pair}] {label}, or {tokens}"
 
 
 def _require_one_of(name: str, value: object, choices: Sequence[object]) -> None:
@@ -48,7 +53,7 @@ class Columns:
             if not isinstance(name, str):
                 raise TypeError(f"{role} must be a column's name, got {name!r}")
         if self.named() and frozenset(self.named()) not in _KINDS:
-            raise ValueError(f"{self} is no way to read a row; the ways are {WAYS_TO_READ}")
+            raise ValueError(f"{self} is no way to read a row; the ways are {ways_to_read()}")
 
     def named(self) -> dict[str, str]:
         return {role: name for role, name in asdict(self).items() if name is not None}
@@ -58,7 +63,7 @@ class Columns:
         return _KINDS[frozenset(self.named())]
 
     def __str__(self) -> str:
-        return " ".join(f"--{role.replace('_', '-')} {name}" for role, name in self.named().items())
+        return " ".join(option(role, name) for role, name in self.named().items())
 
 
 @dataclass(frozen=True)
@@ -125,9 +130,13 @@ class Options:
             raise ValueError(f"shard_mb must be above 0 and at most 1024, got {self.shard_mb}")
         if self.columns.named():
             if self.separator and self.columns.kind != "completion":
-                raise ValueError("--separator goes with --prompt and --completion")
+                raise ValueError(
+                    f"{option('separator')} goes with {option('prompt')} and {option('completion')}"
+                )
             if self.labels.type and self.columns.label is None:
-                raise ValueError("--label-type and --classes go with --label")
+                raise ValueError(
+                    f"{option('label_type')} and {option('classes')} go with {option('label')}"
+                )
 
     @property
     def shard_bytes(self) -> int:

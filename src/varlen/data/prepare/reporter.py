@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
+from varlen.data.prepare.spelling import option
 from varlen.data.store import Store, manifest
 from varlen.data.store.printing import counted, describe, printable
 
@@ -15,7 +16,7 @@ _NOTES = {
     "empty": "{:,} empty: no sample is made of a row whose text is empty or null",
     "special_tokens": (
         "{:,} with a special token's spelling in the text, which stays text; "
-        "--parse-special-tokens makes it that token"
+        "{parse} makes it that token"
     ),
     "without_loss": "{:,} with no token that carries loss",
     "lost_tool_calls": "{:,} with tool calls, which this chat template leaves out",
@@ -78,9 +79,10 @@ class Reporter:
                 f"  ids reach {described['vocab_size'] - 1:,}, beyond the tokenizer's "
                 f"{described['tokenizer']['vocab_size']:,} entries"
             )
+        parse = option("parse_special_tokens", True)
         for key, note in _NOTES.items():
             if count := described["rows"].get(key):
-                self.say("  rows: " + note.format(count))
+                self.say("  rows: " + note.format(count, parse=parse))
         if skipped := described["skipped"]:
             path = store.path / skipped["name"]
             self.say(f"  rows: {described['rows']['skipped']:,} skipped, all listed in {path}")

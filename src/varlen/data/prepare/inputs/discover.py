@@ -23,6 +23,7 @@ from varlen.data.prepare.inputs.text_files import CsvFile, JsonFile, LinesFile
 from varlen.data.prepare.inputs.text_stream import TextStream
 from varlen.data.prepare.inputs.whole_files import WholeFiles
 from varlen.data.prepare.options import Format, Reading
+from varlen.data.prepare.spelling import option
 from varlen.data.store import manifest
 
 _SUFFIXES: dict[str, Format] = {
@@ -140,7 +141,7 @@ def _expand(given: Any, reading: Reading, say: Callable[[str], None]) -> Iterato
         if not chosen:
             raise ValueError(
                 f"{path} holds no data files ({' '.join(_SUFFIXES)}); "
-                "--format files reads any file as one sample"
+                f"{option('format', 'files')} reads any file as one sample"
             )
         if left := sorted(set(inside) - set(chosen)):
             say(
@@ -208,8 +209,8 @@ def _format_by_contents(file: FilePart, reading: Reading) -> Format:
             f"{file.name} is a zip archive or a workbook: unpack it, or save it as CSV"
         )
     raise ValueError(
-        f"{file.name}: its name does not tell its format. Pass --format json, csv, lines (each "
-        "line is a sample) or files (the whole file is one)"
+        f"{file.name}: its name does not tell its format. Pass {option('format', 'json')}, csv, "
+        "lines (each line is a sample) or files (the whole file is one)"
     )
 
 

@@ -21,6 +21,7 @@ from varlen.data.prepare.inputs.file_part import FilePart, digest_of
 from varlen.data.prepare.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Block, Fields, Rows
 from varlen.data.prepare.inputs.text_stream import HEAD_BYTES, TextStream
 from varlen.data.prepare.options import Reading
+from varlen.data.prepare.spelling import option
 
 CUT_SHORT = "the compressed file is cut short, so the rows from here on are lost"
 
@@ -193,7 +194,7 @@ def require_text_alone(fields: Fields, name: str) -> None:
     if list(fields) != ["text"] or columns.fold(fields["text"].name) != "text":
         raise ValueError(
             f'{name} is read as plain text, which has the one column "text"; if it is a table, '
-            "pass --format json or --format csv"
+            f"pass {option('format', 'json')} or {option('format', 'csv')}"
         )
 
 

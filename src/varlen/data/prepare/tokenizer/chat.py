@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from varlen import _core
+from varlen.data.prepare.spelling import option
 from varlen.data.prepare.tokenizer.encoder import Encoder
 from varlen.data.prepare.tokenizer.resolve import Resolved
 
@@ -42,8 +43,8 @@ class ChatRenderer:
     def __init__(self, tokenizer: Resolved, encoder: Encoder) -> None:
         if not any(name.endswith(".jinja") for name in tokenizer.files.others):
             raise ValueError(
-                f'the tokenizer "{tokenizer.name}" has no chat template, which --messages needs; '
-                "pass one with --chat-template FILE"
+                f'the tokenizer "{tokenizer.name}" has no chat template, which '
+                f"{option('messages')} needs; pass one with {option('chat_template', 'FILE')}"
             )
         from transformers import AutoTokenizer
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from varlen.data.prepare.spelling import option
 from varlen.data.store.manifest import TokenizerFacts, checksum, hash_of
 from varlen.data.store.tokenizer_files import TokenizerFiles
 
@@ -126,7 +127,7 @@ def _of_object(tokenizer: Any) -> TokenizerFiles:
     if not isinstance(backend, Tokenizer):
         raise ValueError(
             f"{type(tokenizer).__name__} is not built on the `tokenizers` library, which varlen "
-            "needs; tokenize with it yourself, and pass the ids with --tokens"
+            f"needs; tokenize with it yourself, and pass the ids with {option('tokens')}"
         )
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
