@@ -134,6 +134,22 @@ def test_a_new_key_and_a_finished_run_are_told(config, tmp_path, capsys):
     assert len(column(tmp_path)) == 5
 
 
+def test_final_is_written_only_if_it_is_not_that_of_the_last_checkpoint(config, tmp_path):
+    final = tmp_path / "final"
+    run(config, ["train.steps=5"])
+    (final / "README.md").touch()
+    earlier = (final / "model.safetensors").read_bytes()
+    run(config, ["train.steps=5"])
+    assert (final / "README.md").exists()
+
+    run(config, ["train.stop_after=6"])
+    run(config, ["train.steps=6"])
+    assert (final / "model.safetensors").read_bytes() != earlier
+    shutil.rmtree(final)
+    run(config, ["train.steps=6"])
+    assert (final / "model.safetensors").exists()
+
+
 @pytest.mark.parametrize(("every", "step"), [(1, 6), (100, 7)])
 def test_values_that_are_not_finite_spoil_no_checkpoint(config, tmp_path, monkeypatch, every, step):
     """The update of step 6 ruins the weights, while that step's own loss is still finite."""

@@ -13,9 +13,19 @@ from varlen.train import durable
 from varlen.train.learner import Learner
 from varlen.train.sharding import first_names
 
+_ORIGIN = ".checkpoint"
 
-def export_model(learner: Learner, save_tokenizer: Callable[[Path], object], path: Path) -> None:
-    """All ranks call this. Rank 0 gathers the fp32 weights on its host, one tensor at a time."""
+
+def export_model(
+    learner: Learner, save_tokenizer: Callable[[Path], object], path: Path, checkpoint: str
+) -> None:
+    """All ranks call this. Rank 0 gathers the fp32 weights on its host, one tensor at a time.
+
+    `checkpoint` identifies these weights. A folder that was made from the same is left alone.
+    """
+    origin, noted = path / _ORIGIN, f"{checkpoint}\n".encode()
+    if learner.world.on_first(lambda: origin.is_file() and origin.read_bytes() == noted):
+        return
     whole: dict[str, Tensor] = {}
     with torch.no_grad():
         for name, tensor in (learner.weights.masters | learner.weights.buffers()).items():
@@ -27,6 +37,7 @@ def export_model(learner: Learner, save_tokenizer: Callable[[Path], object], pat
         draft = durable.start_folder(path)
         _save_weights(learner.model, whole, draft)
         save_tokenizer(draft)
+        (draft / _ORIGIN).write_bytes(noted)
         durable.publish(path)
 
     learner.world.on_first(write)

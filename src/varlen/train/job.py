@@ -93,7 +93,7 @@ def _train(config: Config, world: World, display: Display, cleanup: contextlib.E
     result = loop.run(done)
     if result.step == steps:
         with display.waiting("saving the trained model"):
-            export_model(learner, save_tokenizer, out / "final")
+            export_model(learner, save_tokenizer, out / "final", folder.identity(steps))
         display.say(f"the trained model is in {out / 'final'}")
     else:
         display.say(f"stopped after step {result.step} of {steps}; {out} resumes from there")

@@ -41,7 +41,7 @@ class CheckpointFolder:
         self._keep = keep
 
     def save(self, step: int, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> Path:
-        world, path = self._world, self._path / f"step-{step:08d}"
+        world, path = self._world, self._path_of(step)
         draft = world.on_first(lambda: durable.start_folder(path))
         part = shards.own_part(tensors, world.rank)
 
@@ -83,6 +83,14 @@ class CheckpointFolder:
                 f"To start from the beginning, remove {self._path}"
             )
         return None
+
+    def identity(self, step: int) -> str:
+        """Tells the checkpoint of `step` from any other, also from an earlier one of that step."""
+        path = self._path_of(step)
+        return self._world.on_first(lambda: f"{path.name} {_checksum(_read_manifest(path)):08x}")
+
+    def _path_of(self, step: int) -> Path:
+        return self._path / f"step-{step:08d}"
 
     def _list(self) -> list[Path]:
         found = [p for p in self._path.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
