@@ -178,12 +178,14 @@ def test_a_disk_that_is_full_only_at_a_sync_leaves_a_whole_store(tmp_path, monke
 RANK = """
 import os, sys, time, varlen
 from pathlib import Path
+from varlen.data.prepare import units
 from varlen.data.prepare.samples import SampleMaker
+units.usable_cores = lambda: 1  # With many, an early rank could claim all units.
 file, out = sys.argv[1:]
 make = SampleMaker.make
 def in_company(self, rows):
     Path(f"{file}.{os.environ['RANK']}").touch()
-    while len(list(Path(file).parent.glob("*.jsonl.*"))) < 2:
+    while len(list(Path(file).parent.glob("*.jsonl.*"))) < 3:
         time.sleep(0.01)
     return make(self, rows)
 SampleMaker.make = in_company
@@ -201,7 +203,7 @@ def test_ranks_share_the_work_and_write_what_one_process_would(tmp_path, out):
         sys.executable,
         "-m",
         "torch.distributed.run",
-        "--nproc-per-node=2",
+        "--nproc-per-node=3",
         "--rdzv-backend=c10d",
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",

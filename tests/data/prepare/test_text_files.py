@@ -220,7 +220,9 @@ def test_a_file_cut_short_never_gives_a_shorter_store_in_silence(tmp_path, out, 
         prepare(file, out)
     store = prepare(file, out, on_error="skip")
     assert texts_of(store) == texts[: len(store)]
-    assert len(store) > 500
+    # zstd gives nothing of a block that is cut, and only 959 rows come before that block. Of
+    # those, the last 64 KiB go with the read that meets the cut.
+    assert len(store) > (500 if (name, lost) == ("a.jsonl.zst", 5000) else 1000)
     assert len(skipped_in(store)) == 1
 
 
