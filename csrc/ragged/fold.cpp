@@ -81,6 +81,9 @@ class Folder {
     const int64_t row = direction > 0 ? fold_.offsets[i] + token : fold_.offsets[i + 1] - 1 - token;
     const int64_t column_at = band * kChunkColumns * fold_.itemsize;
     const int64_t row_bytes = fold_.columns * fold_.itemsize;
+    const auto end_of = [&](const char* data, int64_t stride) {
+      return fold_.rows == 0 ? data : data + (fold_.rows - 1) * stride + row_bytes;
+    };
     return {.kind = fold_.kind,
             .x = fold_.x + row * fold_.x_stride + column_at,
             .y = fold_.y + row * fold_.y_stride + column_at,
@@ -91,8 +94,8 @@ class Folder {
             .rows = std::min(length(i) - token, chunk_rows_),
             .columns = std::min(fold_.columns - band * kChunkColumns, kChunkColumns),
             .sequence_rows = length(i),
-            .x_end = fold_.x + (fold_.rows - 1) * fold_.x_stride + row_bytes,
-            .y_end = fold_.y + (fold_.rows - 1) * fold_.y_stride + row_bytes,
+            .x_end = end_of(fold_.x, fold_.x_stride),
+            .y_end = end_of(fold_.y, fold_.y_stride),
             .streams = is_worth_streaming(fold_.out, fold_.rows, row_bytes)};
   }
 
