@@ -41,7 +41,7 @@ struct Launch {
                             block, 0, *rows, pass);
       }
     }
-    scope.launch(elementwise<T, Pass, 1>, ceil_div(grid.packs, block), block, 0, grid, pass);
+    scope.launch(elementwise<T, Pass>, ceil_div(grid.packs, block), block, 0, grid, pass);
   }
 };
 
@@ -84,7 +84,7 @@ void for_each_grid(const Layout& layout, const Body& body) {
   const Dimension& outer = layout.dims[layout.ndim - 1];
   int64_t cut = splits_tail ? row : outer.size / 2;
   if (layout.ndim == 1) cut -= cut % pack_count(layout);
-  for (const auto [begin, size] : {std::pair{int64_t{0}, cut}, std::pair{cut, outer.size - cut}}) {
+  for (const auto& [begin, size] : {std::pair{int64_t{0}, cut}, std::pair{cut, outer.size - cut}}) {
     Layout part = layout;
     part.numel = layout.numel / outer.size * size;
     part.dims[part.ndim - 1].size = size;

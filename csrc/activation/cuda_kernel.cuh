@@ -188,39 +188,30 @@ struct Place {
 
 // An operand whose pack is not whole, aligned and dense goes element by element, without slowing
 // the others.
-template <class T, class Pass, int kPacks>
+template <class T, class Pass>
 __global__ void __launch_bounds__(kMaxBlock)
     elementwise(const __grid_constant__ Grid grid, const Pass pass) {
-  const uint32_t first = blockIdx.x * blockDim.x * kPacks + threadIdx.x;
-  Place<T, Pass::kOut + Pass::kIn> places[kPacks];
-  Pack<T> in[kPacks][Pass::kIn];
+  const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index >= grid.packs) return;
+  Place<T, Pass::kOut + Pass::kIn> place;
+  place.find(grid, index);
+  Pack<T> in[Pass::kIn];
 #pragma unroll
-  for (int pack = 0; pack < kPacks; ++pack) {
-    if (first + pack * blockDim.x >= grid.packs) break;
-    auto& place = places[pack];
-    place.find(grid, first + pack * blockDim.x);
-#pragma unroll
-    for (int i = Pass::kOut; i < Pass::kOut + Pass::kIn; ++i) {
-      if (place.vectors >> i & 1) {
-        in[pack][i - Pass::kOut].load(place.at[i]);
-      } else {
-        in[pack][i - Pass::kOut].gather(place.at[i], grid.steps[i], place.count);
-      }
+  for (int i = Pass::kOut; i < Pass::kOut + Pass::kIn; ++i) {
+    if (place.vectors >> i & 1) {
+      in[i - Pass::kOut].load(place.at[i]);
+    } else {
+      in[i - Pass::kOut].gather(place.at[i], grid.steps[i], place.count);
     }
   }
+  Pack<T> out[Pass::kOut];
+  compute(pass, in, out);
 #pragma unroll
-  for (int pack = 0; pack < kPacks; ++pack) {
-    if (first + pack * blockDim.x >= grid.packs) break;
-    const auto& place = places[pack];
-    Pack<T> out[Pass::kOut];
-    compute(pass, in[pack], out);
-#pragma unroll
-    for (int i = 0; i < Pass::kOut; ++i) {
-      if (place.vectors >> i & 1) {
-        out[i].store(place.at[i]);
-      } else if (i == 0 || grid.data[i] != nullptr) {
-        out[i].scatter(place.at[i], grid.steps[i], place.count);
-      }
+  for (int i = 0; i < Pass::kOut; ++i) {
+    if (place.vectors >> i & 1) {
+      out[i].store(place.at[i]);
+    } else if (i == 0 || grid.data[i] != nullptr) {
+      out[i].scatter(place.at[i], grid.steps[i], place.count);
     }
   }
 }
