@@ -5,6 +5,7 @@
 
 #include <stdexcept>
 
+#include "base/cuda_intrinsics.cuh"
 #include "base/device.h"
 #include "base/error.h"
 
@@ -12,20 +13,6 @@ namespace varlen {
 
 inline void check_cuda(cudaError_t status, const char* what) {
   if (status != cudaSuccess) fail<std::runtime_error>(what, ": ", cudaGetErrorString(status));
-}
-
-// One store of 16 bytes: nvcc may split a plain one.
-__device__ __forceinline__ void store_words(void* target, uint4 words) {
-  asm("st.global.wb.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.x), "r"(words.y),
-      "r"(words.z), "r"(words.w)
-      : "memory");
-}
-
-// The same, for bytes that the caches should drop first.
-__device__ __forceinline__ void stream_words(void* target, uint4 words) {
-  asm("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words.x), "r"(words.y),
-      "r"(words.z), "r"(words.w)
-      : "memory");
 }
 
 // Makes a tensor's device the current one for a scope, and launches on torch's stream for it.
@@ -43,17 +30,10 @@ class CudaScope {
 
   cudaStream_t stream() const { return static_cast<cudaStream_t>(device_.stream); }
 
-  int multiprocessors() const {
-    int count = 0;
-    check_cuda(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device_.index),
-               "cudaDeviceGetAttribute");
-    return count;
-  }
-
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), dim3 blocks, dim3 threads, size_t shared_bytes,
               const Arguments&... arguments) const {
-    kernel<<<blocks, threads, shared_bytes, stream()>>>(arguments...);
+    start_kernel(kernel, blocks, threads, shared_bytes, stream(), arguments...);
     check_cuda(cudaGetLastError(), "launching a varlen kernel");
   }
 

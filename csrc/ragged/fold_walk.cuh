@@ -67,8 +67,8 @@ struct Walk {
   int stashed;  // a multiple of kWalkBatch
 
   __device__ static P& stash(int row, int input) {
-    extern __shared__ uint4 words[];
-    return reinterpret_cast<P*>(words)[(row * kInputs + input) * kFoldThreads + threadIdx.x];
+    return reinterpret_cast<P*>(
+        shared_words())[(row * kInputs + input) * kFoldThreads + threadIdx.x];
   }
 
   template <bool kLastUse>
