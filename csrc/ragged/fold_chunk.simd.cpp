@@ -109,7 +109,10 @@ struct Kernels {
     const Chunk chunk = given;
     int64_t row = 0;
     for (; row + kBatch <= chunk.rows; row += kBatch) add_rows<kBatch>(chunk, row, sums);
-    for (; row < chunk.rows; ++row) add_rows<1>(chunk, row, sums);
+    const int64_t left = chunk.rows - row;
+    if (left & 4) add_rows<4>(chunk, row, sums);
+    if (left & 2) add_rows<2>(chunk, row + (left & 4), sums);
+    if (left & 1) add_rows<1>(chunk, chunk.rows - 1, sums);
   }
 
   [[gnu::noinline]] static void map_wide(const Chunk& given, A* __restrict sums) {
