@@ -218,9 +218,8 @@ def main(parts):
             "balance": lambda: balance(tail),
             "mixture": lambda: mixtures(gsm8k.store, tail),
             "scale": lambda: scale(folder),
+            "waiting": lambda: waiting(gsm8k, best_device()),
         }
-        if best_device().type == "cuda":
-            runs["waiting"] = lambda: waiting(gsm8k, best_device())
         for part in parts or runs:
             runs[part]()
 

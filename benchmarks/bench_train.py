@@ -11,15 +11,15 @@ import multiprocessing
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import varlen
 from benchmarks import stock_training as stock
+from benchmarks.llamas import SHAPES, Shape
 from benchmarks.tables import report
 from benchmarks.timing import best_device, race
 from benchmarks.workloads import GPT2, gsm8k_texts, long_tail_lengths
@@ -27,29 +27,6 @@ from varlen.train.learner import Learner, steps_of
 from varlen.train.sections import OptimizerSection, TrainSection
 from varlen.train.world import World
 
-
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    width: int
-    inner: int
-    heads: int
-    key_heads: int
-    vocabulary: int
-
-    @property
-    def flops_a_token(self) -> int:
-        """Of the linear layers, forward and backward."""
-        attention = 2 * self.width**2 * (self.heads + self.key_heads) // self.heads
-        block = attention + 3 * self.width * self.inner
-        return 6 * (self.layers * block + self.width * self.vocabulary)
-
-
-SHAPES = {
-    "5M": Shape(4, 256, 688, 4, 4, 8192),
-    "135M": Shape(30, 576, 1536, 9, 3, 49152),
-    "1B": Shape(16, 2048, 8192, 32, 8, 49152),
-}
 OURS = "varlen"
 GRAPHED = "varlen, cuda_graphs"
 RANDOM = "padded, random order"
@@ -64,19 +41,10 @@ def build_model(shape: Shape, contender: str, device: torch.device):
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
-    config = LlamaConfig(
-        num_hidden_layers=shape.layers,
-        hidden_size=shape.width,
-        intermediate_size=shape.inner,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.key_heads,
-        vocab_size=shape.vocabulary,
-        tie_word_embeddings=True,
-    )
     torch.manual_seed(0)
     with device:
         attention = "flex_attention" if contender == FLEX else "sdpa"
-        return AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+        return AutoModelForCausalLM.from_config(shape.config(), attn_implementation=attention)
 
 
 def make_stores(folder: Path, vocabulary: int) -> dict[str, Path]:

@@ -1,27 +1,17 @@
-"""The share of a training step in which the GPU waits for its batch."""
+"""The share of a training step in which the device waits for its batch."""
 
 import itertools
-import tempfile
 import time
-from pathlib import Path
+from dataclasses import replace
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM
 
 import varlen
 from benchmarks import loader_peers as peers
+from benchmarks.llamas import SHAPES
 from benchmarks.tables import report
-from benchmarks.timing import best_device
-from benchmarks.workloads import GPT2, gsm8k_texts
 
-SMOLLM2_135M = {
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
 WARM_UP, FEW_STEPS = 2, 8
 
 
@@ -42,16 +32,21 @@ def endless(epoch):
     return itertools.chain.from_iterable(epoch() for _ in itertools.count())
 
 
-def waiting(corpus, device, max_tokens=16384, sizes=SMOLLM2_135M, most_steps=1000):
+def waiting(corpus, device):
+    on_gpu = device.type == "cuda"
+    size, dtype, max_tokens = (
+        ("135M", torch.bfloat16, 16384) if on_gpu else ("5M", torch.float32, 1024)
+    )
     store = corpus.store
     batch_size = max_tokens * len(store) // store.num_tokens
-    theirs = peers.flattening(corpus, batch_size, workers=2, pin_memory=device.type == "cuda")
+    theirs = peers.flattening(corpus, batch_size, workers=2, pin_memory=on_gpu)
     ours = varlen.Loader(store, max_tokens=max_tokens, device=device)
     at_hand = list(ours)
 
-    config = LlamaConfig(vocab_size=-(-store.vocab_size // 64) * 64, use_cache=False, **sizes)
+    config = replace(SHAPES[size], vocabulary=-(-store.vocab_size // 64) * 64).config()
+    config.use_cache = False
     with device:
-        model = varlen.patch(AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)).train()
+        model = varlen.patch(AutoModelForCausalLM.from_config(config, dtype=dtype)).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def moved():
@@ -64,7 +59,7 @@ def waiting(corpus, device, max_tokens=16384, sizes=SMOLLM2_135M, most_steps=100
     def train(batches, steps, reads_loss):
         """Reading the loss drains the GPU's queue, so that nothing can hide the next fetch."""
         marks = []
-        for _ in range(WARM_UP + min(steps, most_steps)):
+        for _ in range(WARM_UP + steps):
             asked = mark(device)
             batch = next(batches)
             marks.append((asked, mark(device)))
@@ -80,11 +75,11 @@ def waiting(corpus, device, max_tokens=16384, sizes=SMOLLM2_135M, most_steps=100
         waited, total = sum(milliseconds(*pair) for pair in marks), milliseconds(marks[0][0], end)
         return total / len(marks), 1e3 * waited / len(marks), 100 * waited / total
 
-    # varlen is timed over a whole epoch, so that the planning of the next one counts.
+    # On a GPU varlen is timed over a whole epoch, so that the planning of the next one counts.
     contenders = {
-        "Limit: batches already on the GPU": (lambda: at_hand, FEW_STEPS),
-        "varlen": (lambda: ours, len(ours)),
-        "datasets + DataCollatorWithFlattening, 2 workers, pinned": (moved, FEW_STEPS),
+        "Limit: batches already on the device": (lambda: at_hand, FEW_STEPS),
+        "varlen": (lambda: ours, len(ours) if on_gpu else FEW_STEPS),
+        "datasets + DataCollatorWithFlattening, 2 workers": (moved, FEW_STEPS),
     }
     rows = []
     for name, (epoch, steps) in contenders.items():
@@ -92,15 +87,9 @@ def waiting(corpus, device, max_tokens=16384, sizes=SMOLLM2_135M, most_steps=100
         rows.append([name, *train(batches, steps, True), train(batches, FEW_STEPS, False)[2]])
     report(
         "loader-waiting",
-        f"Waiting for data: SmolLM2-135M's shape in bf16 on GSM8K, {max_tokens:,} tokens a step",
+        f"Waiting for data: the {size} Llama with GPT-2's vocabulary on GSM8K, "
+        f"{max_tokens:,} tokens a step",
         ["", "Step, ms", "Wait, µs", "Wait, %", "Wait, %, if the loop never reads the loss"],
         rows[1:] + rows[:1],
         device,
     )
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        texts = [{"text": text} for text in gsm8k_texts()]
-        gsm8k = varlen.prepare(texts, Path(folder, "gsm8k"), tokenizer=GPT2, text="text")
-        waiting(peers.Corpus(gsm8k), best_device())
