@@ -127,6 +127,7 @@ def test_nothing_gives_nothing():
         ({"input_ids": [1, 2.5]}, "row 1: .* 2.5 at position 1"),
         ({"input_ids": np.array([1.5])}, "row 1: .* 1.5 at position 0"),
         ({"input_ids": [2**64]}, "row 1: .* at position 0"),
+        ({"input_ids": np.array([1, 2**63], np.uint64)}, f"row 1: .* {2**63} at position 1"),
         ({"input_ids": [1, None]}, "row 1: .* None at position 1"),
         ({"input_ids": "text"}, 'row 1: "input_ids" has 0 dimensions'),
         ({"input_ids": [[1], [2]]}, 'row 1: "input_ids" has 2 dimensions'),

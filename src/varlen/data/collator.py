@@ -138,10 +138,9 @@ class _Sequences:
         if isinstance(value, Tensor):
             value = (value.double() if value.is_floating_point() else value).numpy(force=True)
         value = np.asarray(value)
-        # Floats and objects go as a list, where each is checked to be whole.
-        return (
-            np.ascontiguousarray(value, np.int64) if value.dtype.kind in "iub" else value.tolist()
-        )
+        if np.can_cast(value.dtype, np.int64):
+            return np.ascontiguousarray(value, np.int64)
+        return value.tolist()  # where each is checked to be whole and in range
 
     def require_fit(self, ids: "_Sequences", width: int | None) -> None:
         if self.shape != ids.shape:
