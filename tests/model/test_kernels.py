@@ -112,8 +112,10 @@ def test_linear_cross_entropy(vocabulary, softcap, dtype, device, monkeypatch):
     assert_close(actual.double(), expected, rtol=4 * torch.finfo(dtype).eps, atol=0)
     (actual * 0.5).backward()
     (expected * 0.5).backward()
-    for tensor, reference in zip(inputs, exact, strict=True):
-        assert_rounded(tensor.grad, reference.grad, roundings=6)
+    # The hidden states' gradient is torch's product over the vocabulary, whose roundings add up.
+    summed = vocabulary**0.5 if dtype == F32 else 0
+    for tensor, reference, more in zip(inputs, exact, (summed, 0, 0), strict=True):
+        assert_rounded(tensor.grad, reference.grad, roundings=6 + more)
 
 
 def test_huge_logits_do_not_overflow_and_nan_is_kept(device):
