@@ -82,6 +82,11 @@ _offsets = define_op(
 )
 
 
+def require_integers(values: Tensor, caller: str, name: str) -> None:
+    if values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
+        raise TypeError(f"{caller}: {name} must be integers, got {values.dtype}")
+
+
 def on_host(values: Integers, caller: str, name: str = "token_sizes") -> Tensor:
     """What a user gave as lengths or indices, as a contiguous int64 vector on the CPU."""
     if not isinstance(values, Tensor):
@@ -95,8 +100,7 @@ def on_host(values: Integers, caller: str, name: str = "token_sizes") -> Tensor:
         raise ValueError(f"{caller}: {name} must have 1 dimension, got shape {list(values.shape)}")
     if values.dtype is torch.int64 and values.is_cpu:
         return values.contiguous()
-    if values.is_floating_point() or values.is_complex() or values.dtype is torch.bool:
-        raise TypeError(f"{caller}: {name} must be integers, got {values.dtype}")
+    require_integers(values, caller, name)
     return _to_host(values)
 
 

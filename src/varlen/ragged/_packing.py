@@ -8,7 +8,15 @@ from torch.nn.utils.rnn import PackedSequence
 
 from varlen import _core
 from varlen._dispatch import define_op
-from varlen.ragged._lengths import fetch, new_integers, remember, rows_of, send, unknown_size
+from varlen.ragged._lengths import (
+    fetch,
+    new_integers,
+    remember,
+    require_integers,
+    rows_of,
+    send,
+    unknown_size,
+)
 
 # Each sequence's place in the sorted batch. The sort is torch's own, since the order in which it
 # leaves equal lengths is the one to match; inside an op, the compiler cannot swap it for another.
@@ -48,8 +56,7 @@ def _read(indices: Tensor | None, needed: bool, caller: str, name: str) -> Tenso
         return None
     if indices.is_cpu and indices.dtype is torch.int64:
         return indices.contiguous()
-    if indices.is_floating_point() or indices.is_complex() or indices.dtype is torch.bool:
-        raise TypeError(f"{caller}: {name} must be integers, got {indices.dtype}")
+    require_integers(indices, caller, name)
     # An RNN hands the same tensors on, so those that torch made cost one wait and no more.
     host = fetch(indices)
     remember(indices, host)
