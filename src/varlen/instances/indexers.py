@@ -96,8 +96,8 @@ class TokenIndexer(Registrable):
         lengths = lengths_of(lists)
         filler = self._filler(key, lists[lengths.argmax()])
         if overrides(self, "tokens_to_indices"):  # any list may hold what that dtype would cut
-            for other in filter(len, lists):
-                filler = filler.astype(np.result_type(filler, self._filler(key, other)))
+            dtypes = {self._filler(key, other).dtype for other in filter(len, lists)}
+            filler = filler.astype(np.result_type(filler, *dtypes))
         values = concatenate(lists, filler.dtype, filler.shape)
         return Padded(values, lengths, filler.flat[0], max(self._token_min_padding_length, nested))
 
