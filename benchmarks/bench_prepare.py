@@ -42,6 +42,10 @@ def timed(call: Callable[[], Result]) -> tuple[float, Result]:
     return time.perf_counter() - start, result
 
 
+def fastest(call: Callable[[], Result], rounds: int) -> tuple[float, Result]:
+    return min((timed(call) for _ in range(rounds)), key=lambda run: run[0])
+
+
 def code_rows(megabytes: float) -> list[Row]:
     """In a seeded order, so that the first tenth is like the whole."""
     files = workloads.code_files()
@@ -130,10 +134,10 @@ class Bench:
         self.ours(self.file_of(rows[:1]), name)  # Downloads the tokenizer.
         counts = {None, *(count for count in (CORES // 2, CORES) if count > 1)}
         # On a tenth of the chats, starting processes would cost more than they save on the whole.
-        trial = file if "messages" in rows[0] else tenth
+        trial, rounds = (file, 2) if "messages" in rows[0] else (tenth, 1)
         best = min(counts, key=lambda count: timed(lambda: self.peer(trial, name, count))[0])
-        theirs, mapped = timed(lambda: self.peer(file, name, best))
-        ours, store = timed(lambda: self.ours(file, name))
+        theirs, mapped = fastest(lambda: self.peer(file, name, best), rounds)
+        ours, store = fastest(lambda: self.ours(file, name), rounds)
         ids = mapped.data.column("input_ids")
         assert np.array_equal(store.lengths, pc.list_value_length(ids).to_numpy())
         for sample, expected in zip(store, ids, strict=True):

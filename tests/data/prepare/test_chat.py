@@ -316,6 +316,18 @@ def test_worker_processes_write_what_one_process_would(many_chats, in_workers, t
     assert files_in(out) == files_in(tmp_path / "alone")
 
 
+@pytest.mark.parametrize(("more", "workers"), [({}, 1), ({"weight": 1}, 4)])
+def test_plain_chats_need_more_input_for_a_worker(small, tmp_path, out, monkeypatch, more, workers):
+    messages = [message | more for message in chat(("user", "a"), ("assistant", "b"))]
+    file = write(tmp_path / "a.jsonl", json_lines([{"messages": messages}] * 8))
+    counts, rendering = [], intake.rendering
+    monkeypatch.setattr(intake, "_CHAT_BYTES_A_WORKER", file.stat().st_size // 4)
+    monkeypatch.setattr(intake, "usable_cores", lambda: 8)
+    monkeypatch.setattr(intake, "rendering", lambda one, n: counts.append(n) or rendering(one, 1))
+    prepare(file, out, small, chat_template=CHATML.replace("@", "{{ m.content }}"))
+    assert counts == [workers]
+
+
 def test_a_worker_that_dies_is_an_error(many_chats, in_workers, out, monkeypatch):
     in_workers()
     parent = os.getpid()

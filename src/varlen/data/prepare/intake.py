@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from varlen.data.prepare import guessing
+from varlen.data.prepare.columns import find
 from varlen.data.prepare.fields import MASKS, Selection
 from varlen.data.prepare.inputs.discover import units_of
 from varlen.data.prepare.options import Columns, PrepareOptions
@@ -18,6 +19,8 @@ from varlen.data.prepare.samples import SampleMaker
 from varlen.data.prepare.sequences import SequenceMaker
 from varlen.data.prepare.spelling import option
 from varlen.data.prepare.tokenizer.chat import ChatRenderer
+from varlen.data.prepare.tokenizer.chat_messages import ChatColumns
+from varlen.data.prepare.tokenizer.chat_outline import shape_of
 from varlen.data.prepare.tokenizer.chat_workers import rendering
 from varlen.data.prepare.tokenizer.encoder import Encoder
 from varlen.data.prepare.tokenizer.resolve import ResolvedTokenizer, resolve
@@ -27,6 +30,8 @@ from varlen.data.store.printing import printable
 
 # Less is rendered sooner than a process starts.
 _CHAT_BYTES_A_WORKER = 2**20
+# Chats of nothing but roles and texts are rendered about this many times as fast.
+_PLAIN_CHAT_SPEEDUP = 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,13 @@ def errors_printable() -> Iterator[None]:
         if type(error) is ValueError:
             error.args = (printable(str(error), sys.stdout),)
         raise
+
+
+def _is_plain_chat(row: Mapping[Any, Any], selection: Selection) -> bool:
+    roles = selection.fields.keys() & ChatColumns._fields
+    cells = {role: find(selection.fields[role].name, row)[1] for role in roles}
+    given = {role: cell for role, cell in cells.items() if isinstance(cell, str | list | dict)}
+    return shape_of(ChatColumns(**given))[0] is not None
 
 
 class Intake:
@@ -74,7 +86,8 @@ class Intake:
             encoder = Encoder(tokenizer, options.parse_special_tokens, fast, reporter.say)
             render_all = None
             if options.columns.is_chat:
-                workers = min(usable_cores(), self.size // _CHAT_BYTES_A_WORKER)
+                work = self.size // (_PLAIN_CHAT_SPEEDUP if self._has_plain_chats else 1)
+                workers = min(usable_cores(), work // _CHAT_BYTES_A_WORKER)
                 renderer = ChatRenderer(tokenizer, encoder, options.chat_template_kwargs or {})
                 self.tokenizer = tokenizer.with_turn_ends(renderer.turn_end_token_ids())
                 render_all = stack.enter_context(rendering(renderer, workers))
@@ -125,6 +138,7 @@ class Intake:
             self._reporter.say(f"Reading {self._flags(chosen)}{flag}")
         self.options = self._request.training_format.fill(asked, chosen, first)
         self.selection = Selection(self.options, first, is_guess)
+        self._has_plain_chats = _is_plain_chat(first, self.selection)
         self.has_masks = chosen.tokens is not None and any(name in first for name in MASKS)
 
     def _resolve_tokenizer(self) -> ResolvedTokenizer | None:

@@ -83,6 +83,8 @@ class Rows:
         if not wanted.optional:
             for index in np.flatnonzero(kinds == _MISSING).tolist():
                 self.reject(index, lacks(index))
+        if wanted.holds is Holds.JSON and not len(cells.values):  # Most chats have no tools, say.
+            return [None] * cells.rows
         strings = cells.as_bytes(pa.large_string())
         if wanted.holds in (Holds.JSON, Holds.NUMBERS, *_LISTS_OF_TEXT):
             return self.from_values(wanted, strings.to_pylist())

@@ -111,7 +111,7 @@ class GigatokenBackend:
         if self._stand_ins:
             # Quotes within strings are escaped, so this is the model's key.
             more = json.dumps(self._stand_ins)[1:-1]
-            described = described.replace('"vocab": {', f'"vocab": {{{more}, ', 1)
+            described = described.replace('"vocab":{', f'"vocab":{{{more},', 1)
         self._described = described
         self._lock = threading.Lock()
         self._renew()
@@ -176,14 +176,12 @@ class GigatokenBackend:
     def _token_bytes(self) -> NDArray[np.int32]:
         """How many bytes of text each token stands for."""
         model, added = self._backend["model"], self._backend["added_tokens"]
-        sizes = {at: len(token) for token, at in model["vocab"].items()}
-        if model.get("byte_fallback"):
-            for token, at in model["vocab"].items():
-                is_byte = re.fullmatch(r"<0x[0-9A-F]{2}>", token)
-                sizes[at] = 1 if is_byte else len(token.replace("▁", " ").encode())
-        sizes |= {token["id"]: len(token["content"].encode()) for token in added}
-        table = np.zeros(max(sizes) + 1, np.int32)
-        table[list(sizes)] = list(sizes.values())
+        size_of = _bytes_of_piece if model.get("byte_fallback") else len
+        ids = np.fromiter(model["vocab"].values(), np.int64)
+        table = np.zeros(max([ids.max(), *(token["id"] for token in added)]) + 1, np.int32)
+        table[ids] = np.fromiter(map(size_of, model["vocab"]), np.int32)
+        for token in added:
+            table[token["id"]] = len(token["content"].encode())
         return table
 
     @cached_property
@@ -213,9 +211,16 @@ class GigatokenBackend:
         return Catted(cuts - ids.offsets[owners], spans.offsets), right
 
 
+def _bytes_of_piece(token: str) -> int:
+    is_byte = re.fullmatch(r"<0x[0-9A-F]{2}>", token)
+    return 1 if is_byte else len(token.replace("▁", " ").encode())
+
+
 def _stand_ins_for_bytes(backend: dict[str, Any]) -> dict[str, int]:
     model = backend["model"]
-    lacking = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - model["vocab"].keys())
+    lacking = sorted(
+        one for one in pre_tokenizers.ByteLevel.alphabet() if one not in model["vocab"]
+    )
     if model.get("byte_fallback") or not lacking:
         return {}
     ids = [*model["vocab"].values(), *(token["id"] for token in backend["added_tokens"])]

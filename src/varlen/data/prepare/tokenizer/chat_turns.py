@@ -55,7 +55,8 @@ class _Stop(NamedTuple):
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+    longest_first = map(re.escape, sorted(spellings, key=len, reverse=True))
+    return re.compile("|".join(longest_first) or r"\A(?!)")  # Anchored, it fails without a scan.
 
 
 def _after(text: str, stand_in: str) -> str:

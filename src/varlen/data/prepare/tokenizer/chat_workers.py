@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 from varlen.data.prepare.tokenizer.chat import ChatRenderer, RenderedChats
 from varlen.data.prepare.tokenizer.chat_messages import ChatColumns
@@ -32,7 +33,8 @@ def rendering(renderer: ChatRenderer, workers: int) -> Iterator[RenderAll]:
 
         def render_all(chats: list[ChatColumns]) -> RenderedChats:
             try:
-                return pool.submit(_render_all, chats).result()
+                # By column, since pickle calls Python for each named tuple.
+                return pool.submit(_render_all, list(zip(*chats, strict=True))).result()
             except RecursionError:  # Some row is too deep for pickle, and is found here.
                 return renderer.render_all(chats)
 
@@ -53,5 +55,5 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _render_all(chats: list[ChatColumns]) -> RenderedChats:
-    return _renderer.render_all(chats)
+def _render_all(columns: list[tuple[Any, ...]]) -> RenderedChats:
+    return _renderer.render_all(list(map(ChatColumns._make, zip(*columns, strict=True))))

@@ -55,7 +55,9 @@ class Encoder:
         if not parse_special:
             backend, self.aliases = rename_special_tokens(backend, self.secret)
         self._backend: dict[str, Any] = backend
-        self._described = json.dumps(backend)
+        self._described = json.dumps(
+            backend, ensure_ascii=False, check_circular=False, separators=(",", ":")
+        )
         self._exact = HuggingFaceBackend(self._described)
         self._may_be_fast = fast and GigatokenBackend.suits(backend)
         self._fast: GigatokenBackend | None = None
