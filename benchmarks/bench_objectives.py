@@ -20,6 +20,7 @@ import transformers
 
 import varlen
 from benchmarks import objective_peers as peers
+from benchmarks.products import torch_has_kernel
 from benchmarks.shared_workloads import DATA, present
 from benchmarks.tables import report
 from benchmarks.timing import best_device
@@ -40,7 +41,11 @@ MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-Mini
 DISTILBERT = "distilbert/distilbert-base-uncased"
 DEVICE = best_device()
 ON_GPU = DEVICE.type == "cuda"
-DTYPES = ("bf16",) if ON_GPU else ("fp32", "bf16")
+HAS_BF16 = torch_has_kernel(torch.bfloat16, DEVICE)
+DTYPES = ("bf16",) if ON_GPU else ("fp32", "bf16") if HAS_BF16 else ("fp32",)
+LEFT_OUT = "" if HAS_BF16 else "; no bf16, for which torch has no fast product on this CPU"
+# Each of ONNX Runtime's models, and the dtype of ours that it is compared with.
+ONNX_MODELS = {"fp32": ("model", "fp32"), "int8": ("model_quantized", DTYPES[-1])}
 # On the sum of a few dozen terms. bf16 keeps 8 bits of each.
 TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
 SCALE = 8 if ON_GPU else 1  # of the work, and of the batches
@@ -75,10 +80,10 @@ def epoch(learner: Learner, loader) -> list[float]:
 @contextlib.contextmanager
 def predicting(name: str, dtype: str, **options) -> Iterator[Callable[[pa.Table], pa.Table]]:
     """`varlen.predict`, but with the model loaded once, as the peers have it."""
-    with scoring_context(None, dtype, None, quiet=True) as setting:
-        subject = ScoredModel(name, setting)
+    with scoring_context(None, dtype, None, quiet=True) as context:
+        scored = ScoredModel(name, context)
         predictor = Predictor(
-            subject, subject.wish(None), Batching(None, None, None), setting, True
+            scored, scored.objective_request(None), Batching(None, None, None), context, True
         )
 
         def predict(rows: pa.Table) -> pa.Table:
@@ -152,8 +157,9 @@ def embedding() -> Iterator[list]:
         tokens = int(model.preprocess(texts)["attention_mask"].sum())
         size, call = best_of(lambda n, m=model: partial(m.encode, texts, batch_size=n), (16, 64))
         contenders = {f"sentence-transformers, batches of {size}": call}
-        if not ON_GPU:
-            kind, file = ("fp32", "model") if dtype == "fp32" else ("int8", "model_quantized")
+        for kind, (file, against) in ONNX_MODELS.items():
+            if ON_GPU or against != dtype:
+                continue
             encode = peers.onnx_encoder(MINILM_ONNX, f"onnx/{file}.onnx", model.max_seq_length)
             size, call = best_of(lambda n, e=encode: partial(e, texts, n), (4, 16))
             contenders[f"ONNX Runtime in {kind}, batches of {size}"] = call
@@ -251,12 +257,12 @@ def peak_of_predict(rows: int) -> float:
         texts = itertools.islice(itertools.cycle(sentences()[:768]), rows)
         with Path(folder, "in.txt").open("w") as file:
             file.writelines(f"{text}\n" for text in texts)
-        varlen.predict(MINILM, file.name, Path(folder, "out.parquet"), dtype="bf16", quiet=True)
+        varlen.predict(MINILM, file.name, Path(folder, "out.parquet"), dtype=DTYPES[-1], quiet=True)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def peak_of_contrastive(pairs: int) -> float:
-    contrastive_step(make_files.translations(DATA)[:pairs], "bf16")()
+    contrastive_step(make_files.translations(DATA)[:pairs], DTYPES[-1])()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
@@ -270,7 +276,8 @@ def memory() -> None:
             peaks = pool.map(peak, counts, chunksize=1)
         table.append([name, counts[0], peaks[0], counts[1], peaks[1]])
     header = ["Work", "Few", "MiB", "Many", "MiB"]
-    report("objectives-memory", "A process's peak memory, MiniLM in bf16", header, table, DEVICE)
+    title = f"A process's peak memory, MiniLM in {DTYPES[-1]}"
+    report("objectives-memory", title, header, table, DEVICE)
 
 
 if __name__ == "__main__":
@@ -284,6 +291,6 @@ if __name__ == "__main__":
     for name in (name for name in chosen if name != "memory"):
         rows = [[*row, row[-1] / row[-2]] for row in parts[name]()]
         header = ["dtype", "Peer", "In", "The peer", "varlen", "Ratio"]
-        report(f"objectives-{name}", TITLES[name], header, rows, DEVICE)
+        report(f"objectives-{name}", TITLES[name] + LEFT_OUT, header, rows, DEVICE)
     if "memory" in chosen:
         memory()

@@ -8,11 +8,15 @@ Tables = Mapping[str, str]
 
 
 def figure(tables: Tables, table: str, row: str, column: str) -> float:
-    """The first number in a cell. `row` is how the row begins, with " | " between its cells."""
+    """The first number in a cell. `row` is how the row begins, with " | " between its cells.
+
+    A "*" in `row` stands for any text within a cell.
+    """
+    start = re.compile("[^|]*".join(map(re.escape, row.split("*"))))
     lines = [line for line in tables.get(table, "").splitlines() if line.startswith("|")]
     grid = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
     for cells in grid[2:]:
-        if " | ".join(cells).startswith(row) and column in grid[0]:
+        if start.match(" | ".join(cells)) and column in grid[0]:
             number = re.match(r"[\d,.]+", cells[grid[0].index(column)])
             if number:
                 return float(number[0].replace(",", ""))
@@ -94,8 +98,8 @@ OTHERS = [
 # Each of these is listed for as long as its table has the peer ahead.
 CONTESTED = [
     *(Ratio(f"Embedding texts in {ours}", f"ONNX Runtime in {theirs}", "objectives",
-            "objectives-embedding.cpu", (f"{ours} | ONNX", "Ratio"))
-      for ours, theirs in (("bf16", "int8"), ("fp32", "fp32"))),
+            "objectives-embedding.cpu", (f"* | ONNX Runtime in {theirs}", "Ratio"))
+      for ours, theirs in (("the CPU's faster dtype", "int8"), ("fp32", "fp32"))),
     Ratio("The pause for a run's first checkpoint", "torch's `dcp.async_save`", "checkpoint",
           "checkpoint.cpu", ("A disk | `dcp.async", "First pause"),
           ("A disk | varlen", "First pause")),

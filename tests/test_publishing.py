@@ -39,6 +39,20 @@ def test_printed_output_reaches_its_page_and_the_summaries(root, tmp_path, monke
     assert "a warning" not in changed["docs/benchmarks/objectives.md"]
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_onnx_in_int8_is_quoted_whichever_dtype_ran_against_it(root, dtype):
+    table = f"""| dtype | Peer | Ratio |
+| --- | --- | --- |
+| fp32 | sentence-transformers, batches of 16 | 2 |
+| fp32 | ONNX Runtime in fp32, batches of 4 | 0.75 |
+| {dtype} | ONNX Runtime in int8, batches of 4 | 0.25 |
+"""
+    publish({"objectives-embedding.cpu": table}, root)
+    summary = pages(root)["docs/performance.md"]
+    assert "| ONNX Runtime in fp32 | 0.75× |" in summary
+    assert "| ONNX Runtime in int8 | 0.25× |" in summary
+
+
 @pytest.mark.parametrize(
     ("name", "cause"), [("new.cpu", "<!-- new.cpu -->"), ("lora.cpu", 'lora.cpu has no "Ratio"')]
 )
