@@ -12,14 +12,14 @@ class Backward {
 
  public:
   Backward(const Job& job, const Tree& tree, int64_t team)
-      : job_(job), tree_(tree), team_(team), pass_(job, team, scratch_) {
+      : job_(job), tree_(tree), team_(team), pass_(job, tree, team, scratch_) {
     for (Rows<S>* each : {&z_, &d_output_, &d_u_, &d_z_}) *each = pass_.of_values(scratch_);
     for (Rows<S>* each : {&d_mixing_, &d_correction_, &d_qk_, &d_kk_})
       *each = pass_.square(scratch_);
     for (Rows<S>* each : {&q_turned_, &d_q_, &d_k_, &through_}) {
-      *each = take_matrix<S>(scratch_, pass_.keys, kChunkRows);
+      *each = take_matrix<S>(scratch_, pass_.keys, tree.longest_step);
     }
-    turned_ = take_matrix<S>(scratch_, pass_.values, kChunkRows);
+    turned_ = take_matrix<S>(scratch_, pass_.values, tree.longest_step);
     d_states_ = pass_.take_states(scratch_, tree.slots);
     states_ = pass_.take_states(scratch_, std::ssize(tree.steps) - 1);
     kept_z_ =
@@ -55,14 +55,14 @@ class Backward {
     pass_.read_keys(step, true);
     turn(count, keys, pass_.q, q_turned_);
     clear(count, d_qk_);
-    clear(count, d_kk_);
+    if (pass_.delta) clear(count, d_kk_);
     clear(keys, d_q_);
     clear(keys, d_k_);
     for (int64_t member = 0; member < job_.options.team; ++member) go_back(index, member);
 
-    product(keys, count, count, as_is(q_turned_), d_qk_, d_k_, Into::add);
+    add_product_by(Triangle::lower, keys, count, q_turned_, d_qk_, d_k_);
     turn(count, count, d_qk_, d_mixing_);
-    product(keys, count, count, as_is(pass_.k_turned), d_mixing_, d_q_, Into::add);
+    add_product_by(Triangle::upper, keys, count, pass_.k_turned, d_mixing_, d_q_);
     if (pass_.delta) {
       turn(count, count, d_kk_, d_mixing_);
       each_vector<S>(count, count, [this](int64_t i, int64_t at) {
@@ -87,8 +87,8 @@ class Backward {
     if (!pass_.delta) read<S>(job_.tensors.v, step, head, 1, z);
     scale_rows(step.count, pass_.values, pass_.beta, z, pass_.u);
     read<S>(job_.tensors.output, step, head, 1, d_output_);
-    std::fill_n(d_from_start_, kChunkRows, S{0});
-    std::fill_n(d_to_end_, kChunkRows, S{0});
+    std::fill_n(d_from_start_, padded<S>(step.count), S{0});
+    std::fill_n(d_to_end_, padded<S>(step.count), S{0});
 
     back_to_updates(d_after);
     turn(step.count, pass_.values, pass_.u, turned_);
@@ -122,27 +122,30 @@ class Backward {
 
   // Begins the gradient of g[t] with the pairs j < t <= i, whose decays it is a part of. Taking
   // differences of running sums would lose a gradient that is near 0 in their rounding.
-  void back_within_chunk(int64_t head) const {
+  [[gnu::noinline]] void back_within_chunk(int64_t head) const {
     const int64_t count = pass_.count;
     const bool delta = pass_.delta;
     product_triangle(count, pass_.values, as_is(d_output_), turned_, d_mixing_);
     if (delta) product_triangle(count, pass_.values, as_is(d_z_), turned_, d_correction_);
-    V later[kChunkRows / kLanes<S>] = {};
+    V later[kMostChunkRows / kLanes<S>];
+    std::fill_n(later, ceil_div<int64_t>(count, kLanes<S>), V{});
     for (int64_t i = count - 1; i >= 0; --i) {
-      V sum{};
-      for (int64_t at = 0; at <= i; at += kLanes<S>) {
-        const V decay = load(pass_.decay(i, at));
-        const V d_mixing = only_before(i + 1, at, load(d_mixing_(i, at)));
-        store(d_qk_(i, at), fma(d_mixing, decay, load(d_qk_(i, at))));
-        V& pairs = later[at / kLanes<S>];
-        pairs = fma(d_mixing, load(pass_.mixing(i, at)), pairs);
-        if (delta) {
-          const V d_correction = only_before(i, at, load(d_correction_(i, at)));
-          store(d_kk_(i, at), fma(-d_correction, decay, load(d_kk_(i, at))));
-          pairs = fma(d_correction, load(pass_.correction(i, at)), pairs);
-        }
-        sum += only_before(i, at, pairs);
-      }
+      const S* decay = pass_.decay(i);
+      // `weights` are `sign` times decay times the dots, which have the gradient `d_dots`.
+      const auto add = [&](const S* weights, const S* d_weights, S sign, S* d_dots, int64_t end) {
+        const auto at_vector = [&](int64_t at, V d_weight) {
+          store(d_dots + at, fma(d_weight * sign, load(decay + at), load(d_dots + at)));
+          V& pairs = later[at / kLanes<S>];
+          return pairs = fma(d_weight, load(weights + at), pairs);
+        };
+        V total{};
+        int64_t at = 0;
+        for (; at + kLanes<S> <= i; at += kLanes<S>) total += at_vector(at, load(d_weights + at));
+        return total +
+               only_before(i, at, at_vector(at, only_before(end, at, load(d_weights + at))));
+      };
+      if (delta) add(pass_.correction(i), d_correction_(i), -1, d_kk_(i), i);
+      const V sum = add(pass_.mixing(i), d_mixing_(i), 1, d_qk_(i), i + 1);
       entry(job_.gradients->g, i, head) = lane_sum(sum);
     }
   }
@@ -184,7 +187,7 @@ class Backward {
     if (!pass_.delta) return;
     turn(count, width, d_z_, turned_);
     through_state(before, pass_.from_start, -1, pass_.k_turned, d_k_, d_from_start_);
-    S factors[kChunkRows];
+    S factors[kMostChunkRows];
     for (int64_t i = 0; i < count; ++i) factors[i] = -pass_.from_start[i];
     scale_rows(count, width, factors, d_z_, pass_.spare);
     product(pass_.keys, width, count, as_is(pass_.k_turned), pass_.spare, d_before, Into::add);
@@ -233,8 +236,8 @@ class Backward {
   Rows<S> q_turned_, d_q_, d_k_, through_;  // a column for each token
   Rows<S> turned_;                          // the same, of values
   Rows<S> d_states_, states_, kept_z_;
-  S d_from_start_[kChunkRows] = {};  // of the logarithms of those decays
-  S d_to_end_[kChunkRows] = {};
+  S d_from_start_[kMostChunkRows] = {};  // of the logarithms of those decays
+  S d_to_end_[kMostChunkRows] = {};
 };
 
 }  // namespace

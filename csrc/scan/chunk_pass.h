@@ -18,17 +18,19 @@ inline namespace VARLEN_LANES {
 template <class S>
 struct ChunkPass {
   using V = Lanes<S>;
+  static constexpr int64_t kBandRows = 16;
 
-  ChunkPass(const Job& job, int64_t team, Scratch& scratch)
+  ChunkPass(const Job& job, const Tree& tree, int64_t team, Scratch& scratch)
       : job(job),
         delta(job.options.delta),
         keys(job.key_width),
         values(job.value_width),
+        most_rows(tree.longest_step),
         first_head(team * job.options.team),
         group(first_head / (job.heads / job.tensors.q.shape[1])),
-        q(take_matrix<S>(scratch, kChunkRows, keys)),
-        k(take_matrix<S>(scratch, kChunkRows, keys)),
-        k_turned(take_matrix<S>(scratch, keys, kChunkRows)),
+        q(take_matrix<S>(scratch, most_rows, keys)),
+        k(take_matrix<S>(scratch, most_rows, keys)),
+        k_turned(take_matrix<S>(scratch, keys, most_rows)),
         qk(square(scratch)),
         kk(square(scratch)),
         decay(square(scratch)),
@@ -37,10 +39,8 @@ struct ChunkPass {
         u(of_values(scratch)),
         spare(of_values(scratch)) {}
 
-  static Rows<S> square(Scratch& scratch) {
-    return take_matrix<S>(scratch, kChunkRows, kChunkRows);
-  }
-  Rows<S> of_values(Scratch& scratch) const { return take_matrix<S>(scratch, kChunkRows, values); }
+  Rows<S> square(Scratch& scratch) const { return take_matrix<S>(scratch, most_rows, most_rows); }
+  Rows<S> of_values(Scratch& scratch) const { return take_matrix<S>(scratch, most_rows, values); }
 
   // Room for `count` states of each head of the team.
   Rows<S> take_states(Scratch& scratch, int64_t count) const {
@@ -65,38 +65,54 @@ struct ChunkPass {
   }
 
   // Begins a head.
-  void read_gates(int64_t head) {
-    alignas(64) S own[kChunkRows] = {};
+  [[gnu::noinline]] void read_gates(int64_t head) {
+    alignas(64) S own[kMostChunkRows];
+    alignas(64) S from_top[kMostChunkRows];  // of its band
     double sum = 0;
-    std::fill_n(from_start, kChunkRows, S{0});
+    double band_sum = 0;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t place = (step.begin + i) * job.heads + head;
       beta[i] = job.tensors.beta.as<S>()[place];
       own[i] = job.tensors.g.as<S>()[place];
-      sum += own[i];
-      from_start[i] = sum;
+      from_start[i] = sum += own[i];
+      from_top[i] = band_sum = own[i] + (i % kBandRows == 0 ? 0 : band_sum);
     }
-    for (int64_t at = 0; at < padded<S>(count); at += kLanes<S>) {
-      store(own + at, flushed(exp(load(own + at))));
-      store(from_start + at, flushed(exp(load(from_start + at))));
+    for (S* logs : {own, from_top, from_start}) {
+      std::fill(logs + count, logs + padded<S>(count), S{0});
+      each_vector<S>(1, count,
+                     [=](int64_t, int64_t at) { store(logs + at, flushed(exp(load(logs + at)))); });
     }
-    for (int64_t at = 0; at < padded<S>(count); at += kLanes<S>) {
-      V row{};
-      for (int64_t i = 0; i < count; ++i) {
-        row = flushed(row * own[i]);
-        const V one = splat<V>(1);
-        store(decay(i, at), row += only_before(i + 1, at, one) - only_before(i, at, one));
-      }
-    }
+    for (int64_t top = 0; top < count; top += kBandRows) find_decays(top, own, from_top);
     if (!delta) return;
-    each_vector<S>(count, count, [this](int64_t i, int64_t at) {
-      store(correction(i, at), only_before(i, at, -load(kk(i, at)) * load(decay(i, at))));
+    fill_triangle(count, false, correction, [kk = kk, decay = decay](int64_t i, int64_t at) {
+      return -load(kk(i, at)) * load(decay(i, at));
     });
   }
 
-  void find_mixing() const {
-    each_vector<S>(count, count, [this](int64_t i, int64_t at) {
-      store(mixing(i, at), only_before(i + 1, at, load(qk(i, at)) * load(decay(i, at))));
+  // A band of rows of D. Left of its own square, it takes one factor from the row above the band,
+  // since a rounding for each token between j and i would add up in a long chunk.
+  [[gnu::noinline]] void find_decays(int64_t top, const S* own, const S* from_top) const {
+    const int64_t end = std::min(count, top + kBandRows);
+    const Rows<S> to = decay;
+    for (int64_t i = top; i < end; ++i) {
+      const S factor = from_top[i];
+      for (int64_t at = 0; at < top; at += kLanes<S>) {
+        store(to(i, at), flushed(load(to(top - 1, at)) * factor));
+      }
+    }
+    for (int64_t at = top; at < end; at += kLanes<S>) {
+      V row{};
+      for (int64_t i = at; i < end; ++i) {
+        const V one = splat<V>(1);
+        row = flushed(row * own[i]) + (only_before(i + 1, at, one) - only_before(i, at, one));
+        store(to(i, at), row);
+      }
+    }
+  }
+
+  [[gnu::noinline]] void find_mixing() const {
+    fill_triangle(count, true, mixing, [qk = qk, decay = decay](int64_t i, int64_t at) {
+      return load(qk(i, at)) * load(decay(i, at));
     });
   }
 
@@ -138,6 +154,7 @@ struct ChunkPass {
   const Job& job;
   bool delta;
   int64_t keys, values;  // the widths
+  int64_t most_rows;     // of a chunk
   int64_t first_head, group;
   Step step{};
   int64_t count = 0;
@@ -146,8 +163,8 @@ struct ChunkPass {
   Rows<S> mixing;      // what u[j] adds to output[i]
   Rows<S> correction;  // what u[j] adds to z[i]
   Rows<S> u, spare;
-  S from_start[kChunkRows] = {};  // e
-  S beta[kChunkRows] = {};
+  S from_start[kMostChunkRows] = {};  // e
+  S beta[kMostChunkRows] = {};
 };
 
 }  // namespace VARLEN_LANES

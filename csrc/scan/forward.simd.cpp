@@ -6,7 +6,7 @@ namespace {
 template <class S>
 void run_team(const Job& job, const Tree& tree, int64_t team) {
   Scratch scratch;
-  ChunkPass<S> pass(job, team, scratch);
+  ChunkPass<S> pass(job, tree, team, scratch);
   const Rows<S> z = pass.of_values(scratch);
   const Rows<S> output = pass.of_values(scratch);
   const Rows<S> states = pass.take_states(scratch, tree.slots);

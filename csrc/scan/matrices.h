@@ -67,6 +67,19 @@ VARLEN_INLINE V only_before(int64_t end, int64_t column, V value) {
   return select(places < static_cast<Scalar<V>>(end - column), value, V{});
 }
 
+// Writes value(row, column) to a lower triangle, and the zeros above it that a product reads.
+template <class S, class Value>
+VARLEN_INLINE void fill_triangle(int64_t count, bool with_diagonal, Rows<S> result, Value value) {
+  for (int64_t row = 0; row < count; ++row) {
+    const int64_t end = row + (with_diagonal ? 1 : 0);
+    const int64_t zeros_end = std::min(count, row + kRegisterRows);
+    int64_t at = 0;
+    for (; at + kLanes<S> <= row; at += kLanes<S>) store(result(row, at), value(row, at));
+    store(result(row, at), only_before(end, at, value(row, at)));
+    for (at += kLanes<S>; at < zeros_end; at += kLanes<S>) store(result(row, at), Lanes<S>{});
+  }
+}
+
 template <class S>
 S dot(const S* left, const S* right, int64_t width) {
   Lanes<S> sum{};
@@ -103,6 +116,20 @@ void triangle_product(int64_t count, int64_t columns, const Left<S>& left, Rows<
   for (int64_t top = 0; top < count; top += kRegisterRows) {
     const int64_t rows = std::min<int64_t>(kRegisterRows, count - top);
     product(rows, columns, top + rows, left.from_row(top), right, from_row(result, top), into);
+  }
+}
+
+enum class Triangle : uint8_t { lower, upper };
+
+// Adds the product of `left` and a triangle of `count` rows, with zeros in its other half.
+template <class S>
+void add_product_by(Triangle triangle, int64_t rows, int64_t count, Rows<S> left, Rows<S> right,
+                    Rows<S> result) {
+  for (int64_t at = 0; at < count; at += kPanel<S>) {
+    const int64_t begin = triangle == Triangle::lower ? at : 0;
+    const int64_t end = triangle == Triangle::lower ? count : std::min(count, at + kPanel<S>);
+    product(rows, kPanel<S>, end - begin, Left<S>{left(0, begin), left.stride, 1},
+            {right(begin, at), right.stride}, {result(0, at), result.stride}, Into::add);
   }
 }
 

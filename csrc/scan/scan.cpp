@@ -12,6 +12,14 @@ int64_t size_of(const TensorView& tensor, int dim) {
   return tensor.shape[dim];
 }
 
+// For each token and value, a chunk's own pairs cost in proportion to its rows, and a state in
+// proportion to the keys' width. A path that is one chunk needs no state. Without `delta`, pairs
+// are so cheap that this pays up to about three times that width.
+std::vector<Tree> trees_for(const Segments& segments, const Options& options, int64_t key_width) {
+  if (options.delta) return trees_of(segments, 32);
+  return trees_of(segments, 64, std::min(3 * key_width, kMostChunkRows));
+}
+
 }  // namespace
 
 Job::Job(const Segments& segments, const Options& options, const Tensors& tensors,
@@ -22,7 +30,7 @@ Job::Job(const Segments& segments, const Options& options, const Tensors& tensor
       heads(size_of(tensors.v, 1)),
       key_width(size_of(tensors.q, 2)),
       value_width(size_of(tensors.v, 2)),
-      trees(trees_of(segments, kChunkRows)) {
+      trees(trees_for(segments, options, key_width)) {
   const int64_t rows = segments.rows();
   const int64_t groups = tensors.q.shape[1];
   require(tensors.q.shape[0] == rows, "scan: segments has ", rows, " rows, but the tensors have ",

@@ -14,7 +14,7 @@
 
 namespace varlen::scan {
 
-inline constexpr int64_t kChunkRows = 32;
+inline constexpr int64_t kMostChunkRows = 384;
 
 struct Options {
   bool delta = true;  // whether z has the term Sᵀk

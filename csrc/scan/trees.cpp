@@ -25,13 +25,13 @@ void assign_slots(Tree& tree) {
 
 }  // namespace
 
-std::vector<Tree> trees_of(const Segments& segments, int64_t chunk_rows) {
+std::vector<Tree> trees_of(const Segments& segments, int64_t chunk_rows, int64_t whole_rows) {
   struct Place {
     int64_t tree, step;
   };
   std::vector<Tree> trees;
   std::vector<Place> places;  // for each chunk
-  for (const Chunk& chunk : chunks_of(segments, chunk_rows)) {
+  for (const Chunk& chunk : chunks_of(segments, chunk_rows, whole_rows)) {
     const Place before = chunk.before < 0 ? Place{std::ssize(trees), -1} : places[chunk.before];
     if (chunk.before < 0) trees.emplace_back();
     Tree& tree = trees[before.tree];
@@ -42,6 +42,7 @@ std::vector<Tree> trees_of(const Segments& segments, int64_t chunk_rows) {
                           .before = before.step,
                           .rows_before = tree.rows});
     tree.rows += chunk.count;
+    tree.longest_step = std::max(tree.longest_step, chunk.count);
   }
   std::ranges::for_each(trees, assign_slots);
   std::ranges::sort(trees, std::greater{}, &Tree::rows);

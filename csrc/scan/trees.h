@@ -21,10 +21,11 @@ struct Step {
 struct Tree {
   std::vector<Step> steps;
   int64_t rows = 0;
+  int64_t longest_step = 0;
   int64_t slots = 0;
 };
 
-// The largest first.
-std::vector<Tree> trees_of(const Segments& segments, int64_t chunk_rows);
+// The largest first. The sizes are those of `chunks_of`.
+std::vector<Tree> trees_of(const Segments& segments, int64_t chunk_rows, int64_t whole_rows = 0);
 
 }  // namespace varlen::scan

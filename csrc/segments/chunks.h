@@ -12,7 +12,8 @@ struct Chunk {
   int64_t depth;   // how many chunks its path has before it
 };
 
-// In the order of their rows, each with 1 to `most_rows` rows of one segment.
-std::vector<Chunk> chunks_of(const Segments& segments, int64_t most_rows);
+// In the order of their rows, each with 1 to `most_rows` rows of one segment. But a segment of
+// up to `whole_rows` is one chunk, if it has neither a parent nor a child.
+std::vector<Chunk> chunks_of(const Segments& segments, int64_t most_rows, int64_t whole_rows = 0);
 
 }  // namespace varlen

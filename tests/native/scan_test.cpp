@@ -105,6 +105,16 @@ TEST(Scan, AChainKeepsTwoStates) {
   EXPECT_EQ(trees[0].slots, 2);
 }
 
+TEST(Scan, OnlyAShortSegmentWithoutRelativesStaysWhole) {
+  const std::vector<int64_t> lengths{100, 101, 70, 70, 90, 0};
+  const std::vector<int64_t> parents{-1, -1, -1, 2, -1, 4};
+  std::vector<int64_t> longest;
+  for (const scan::Tree& tree : scan::trees_of({lengths, parents}, 64, 100)) {
+    longest.push_back(tree.longest_step);
+  }
+  EXPECT_EQ(longest, (std::vector<int64_t>{64, 64, 100, 90}));
+}
+
 TEST(Convolution, AllLevelsAgree) {
   for (int seed = 0; seed < 8; ++seed) {
     SCOPED_TRACE(seed);

@@ -73,6 +73,14 @@ def test_decays_near_0_and_1_keep_even_their_own_gradients(kind, rate, route):
         assert (actual - exact).norm() <= 1e-5 * exact.norm()
 
 
+@pytest.mark.cpu_levels
+@pytest.mark.parametrize("rate", [1e-7, 0.02, 12.0])
+def test_samples_that_are_one_chunk_beside_those_that_are_too_long_for_it(rate):
+    tree = [384, 385, 17, 0, 70, 1, 9, 2], [-1, -1, -1, 2, -1, 4, -1, -1]
+    case = Case.random("state space", 1, F32, tree=tree, rates=[rate], sizes=(1, 8, 128, 3))
+    assert_agree(case, case.results())
+
+
 def test_one_token_may_wipe_the_state_among_slow_decays(route):
     case = Case.random("delta", 2, F32, route, ([150], [-1]), rates=[1e-3])
     case.inputs[3][[5, 64, 100]] = torch.tensor([[-torch.inf], [-1e30], [-300.0]], device=route)

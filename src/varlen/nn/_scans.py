@@ -24,6 +24,8 @@ from varlen.nn._segments import Segments, require_segments
 
 # Heads that share q and k run together, but no more of them than have their states in a cache.
 _TEAM_SIZES = (4, 3, 2, 1)
+# From this many segments on, threads find enough work even in teams of 8.
+_MANY_SEGMENTS = 8
 
 
 def gated_delta_rule(
@@ -137,8 +139,9 @@ def _for_core(
     return dense_rows(q), dense_rows(k), dense_rows(v), g.contiguous(), beta.contiguous(), skip
 
 
-def _team_size(q: Tensor, v: Tensor) -> int:
-    return next(size for size in _TEAM_SIZES if v.shape[1] // q.shape[1] % size == 0)
+def _team_size(q: Tensor, v: Tensor, lengths: Tensor) -> int:
+    sizes = (8, *_TEAM_SIZES) if len(lengths) >= _MANY_SEGMENTS else _TEAM_SIZES
+    return next(size for size in sizes if v.shape[1] // q.shape[1] % size == 0)
 
 
 def _allocate(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
@@ -151,7 +154,7 @@ def _run(*args: Any) -> Tensor:
     if not _has_kernel(q):
         with torch.autocast(q.device.type, enabled=False):
             return _plain(lengths, parents, scale)(*_given(inputs))
-    output, options = _allocate(*inputs), (_is_delta(decay), scale, _team_size(q, v))
+    output, options = _allocate(*inputs), (_is_delta(decay), scale, _team_size(q, v, lengths))
     _core.scan(_for_core(*inputs), output, lengths, parents, *options, None)
     return output
 
@@ -169,7 +172,7 @@ def _run_backward(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     if not _has_kernel(q):
         found = first_backward(_plain(lengths, parents, scale), grad, *_given(inputs))
         return (*(each.clone(memory_format=torch.contiguous_format) for each in found), d_skip)[:6]
-    size = _team_size(q, v)
+    size = _team_size(q, v, lengths)
     parts = heads // groups // size
     shape, dtype = (rows, groups * parts, width), q.dtype if parts == 1 else beta.dtype
     d_q, d_k = (q.new_empty(shape, dtype=dtype) for _ in "qk")
