@@ -11,7 +11,7 @@ namespace varlen::convolution {
 namespace {
 
 constexpr int64_t kMostChannels = 512;  // whose sums stay in the L1 cache
-constexpr int64_t kRowsAhead = 4;
+constexpr int64_t kRowsAhead = 2;
 
 // The rows that one row's result is made of, from one channel on.
 template <class T>
@@ -67,10 +67,10 @@ template <class T>
   }
 }
 
+// Row 0 stands in for those before it.
 template <class T>
-void prefetch(const TensorView& tensor, int64_t row, int64_t channel, int64_t width) {
-  const T* first = tensor.as<T>() + std::max<int64_t>(row, 0) * tensor.strides[0] + channel;
-  for (int64_t at = 0; at < width; at += 64 / sizeof(T)) __builtin_prefetch(first + at);
+T* row_of(const TensorView& tensor, int64_t row) {
+  return tensor.as<T>() + std::max<int64_t>(row, 0) * tensor.strides[0];
 }
 
 template <class T>
@@ -79,13 +79,15 @@ template <class T>
   const auto& segments = job.segments.all();
   const int64_t taps = job.taps;
   const bool silu = job.silu;
-  const int64_t stride = round_up<int64_t>(width, kLanes<T>);
+  // One more cache line, since rows a power of two apart would crowd into a few cache sets.
+  const int64_t stride = round_up<int64_t>(width, 16) + 16;
   Scratch scratch;
   Window<T> window(job, channel, scratch);
   const auto zeros = [&](int64_t count) {
     return std::fill_n(scratch.take<S>(count), count, S{0}) - count;
   };
   S* sums = zeros((taps + 1) * stride);
+  S* d_sums = scratch.take<S>(stride);
   // For each segment, what its last rows are owed: row j is that of the row j places back.
   const bool branches = job.segments.has_parents();
   const int64_t debt = taps * stride;
@@ -96,23 +98,31 @@ template <class T>
     S* owed = debts + (branches ? index * debt : 0);
     for (int64_t row = segment.begin + segment.length - 1; row >= segment.begin; --row) {
       window.move_to(row);
-      prefetch<T>(job.tensors.x, row - taps - kRowsAhead, channel, width);
-      prefetch<T>(job.tensors.output, row - kRowsAhead, channel, width);
-      const T* d_output =
-          job.tensors.output.as<T>() + row * job.tensors.output.strides[0] + channel;
-      T* d_x = job.gradients->x.as<T>() + row * job.channels + channel;
-      sweep<T>(width, [&](auto place) {
+      const T* d_output = row_of<T>(job.tensors.output, row) + channel;
+      T* d_x = row_of<T>(job.gradients->x, row) + channel;
+      const T* ahead[] = {row_of<T>(job.tensors.x, row - taps - kRowsAhead) + channel,
+                          row_of<T>(job.tensors.output, row - kRowsAhead) + channel,
+                          row_of<T>(job.gradients->x, row - kRowsAhead) + channel};
+      // The slope takes long enough to hide the fetching, which all at once would stall.
+      sweep<T>(width, [=](auto place) {
+        for (const T* each : ahead) __builtin_prefetch(each + place.at, 0, 2);
         Lanes<T> d_sum = place.get(d_output);
         if (silu) d_sum *= activation::Silu<T>{}.slope(window.sum(place));
-        for (int64_t tap = 0; tap < window.count(); ++tap) {
-          const int64_t at = tap * stride + place.at;
-          store(sums + at, fma(d_sum, place.get(window.row(tap)), load(sums + at)));
-          const Lanes<T> total = fma(d_sum, place.get(window.weights(tap)), load(owed + at));
-          tap == 0 ? place.put(d_x, total) : store(owed + at - stride, total);
-        }
-        store(owed + (window.count() - 1) * stride + place.at, Lanes<T>{});
+        store(d_sums + place.at, d_sum);
         store(sums + debt + place.at, load(sums + debt + place.at) + d_sum);
       });
+      for (int64_t tap = 0; tap < window.count(); ++tap) {
+        const auto pass_on = [&](auto* target) {
+          sweep<T>(width, [d_sums, target, x = window.row(tap), weights = window.weights(tap),
+                           sums = sums + tap * stride, owed = owed + tap * stride](auto place) {
+            const Lanes<T> d_sum = load(d_sums + place.at);
+            place.put(sums, fma(d_sum, place.get(x), place.get(sums)));
+            place.put(target, fma(d_sum, place.get(weights), place.get(owed)));
+          });
+        };
+        tap == 0 ? pass_on(d_x) : pass_on(owed + (tap - 1) * stride);
+      }
+      if (window.count() < taps) std::fill_n(owed + (window.count() - 1) * stride, stride, S{0});
     }
     if (segment.parent < 0) continue;
     S* parent = debts + segment.parent * debt;
