@@ -13,9 +13,11 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 import varlen
 from benchmarks import stock_training as stock
+from benchmarks.products import best_rate, torch_has_kernel
 from benchmarks.tables import report
 from benchmarks.timing import best_device, race
 from benchmarks.workloads import gsm8k_ids
+from varlen.config import get_dtype
 from varlen.nn import Segments, gated_delta_rule, state_space_scan
 from varlen.train.learner import Learner
 from varlen.train.sections import OptimizerSection, TrainSection
@@ -62,11 +64,11 @@ MODELS = {
 }
 
 
-def scans(lengths: list[int], device: torch.device) -> None:
+def scans(lengths: list[int], dtype: str, device: torch.device) -> None:
     rows, segments = sum(lengths), Segments(lengths)
 
     def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(rows, *shape, device=device).bfloat16()
+        return torch.randn(rows, *shape, device=device).to(get_dtype(dtype))
 
     def gates(heads: int) -> torch.Tensor:
         return torch.rand(rows, heads, device=device)
@@ -115,7 +117,7 @@ def scans(lengths: list[int], device: torch.device) -> None:
         own, best = seconds.pop("varlen"), min(seconds.values())
         table.append([name, 1e3 * own, 1e3 * best, best / own])
     header = ["Scan", "varlen, ms", "Stock, a call a sample, ms", "× stock"]
-    report("scans", f"Scans both ways in bf16, on {rows:,} tokens", header, table, device)
+    report("scans", f"Scans both ways in {dtype}, on {rows:,} tokens", header, table, device)
 
 
 def flops_a_token(model) -> float:
@@ -126,7 +128,9 @@ def flops_a_token(model) -> float:
     return 6 * sum(p.numel() * (share if "experts" in name else 1) for name, p in named)
 
 
-def steps(store, samples: int, names: list[str], rounds: int, device: torch.device) -> None:
+def steps(
+    store, samples: int, names: list[str], rounds: int, dtype: str, device: torch.device
+) -> None:
     lengths = store.lengths
     flat = next(iter(varlen.Loader(store, max_tokens=int(lengths.mean() * samples), device=device)))
     (grouped,) = stock.typical_batches(lengths, True, samples, 1)
@@ -149,10 +153,10 @@ def steps(store, samples: int, names: list[str], rounds: int, device: torch.devi
             for holder, key in itertools.product([peer.config, *peer.modules()], variant):
                 if hasattr(holder, key):
                     setattr(holder, key, variant[key])
-            peer = stock.StockLearner(peer, device, torch.bfloat16, most_slots=32768)
+            peer = stock.StockLearner(peer, device, get_dtype(dtype), most_slots=32768)
             calls[name, number] = lambda peer=peer: peer.step(padded)
             tokens[name, number] = int(lengths[grouped].sum())
-        flops[name], train = flops_a_token(model), TrainSection(dtype="bf16")
+        flops[name], train = flops_a_token(model), TrainSection(dtype=dtype)
         learner = Learner(model, "causal_lm", OptimizerSection(), train, World(device))
         with torch.no_grad():
             loss = model(**stock.flat(store, probe, device)).loss
@@ -161,14 +165,17 @@ def steps(store, samples: int, names: list[str], rounds: int, device: torch.devi
         tokens[name, None] = flat.step_tokens
     speeds = {key: tokens[key] / each for key, each in race(calls, device, rounds=rounds).items()}
     rates, table = {name: speeds[name, None] * flops[name] for name in names}, []
+    product_rate = best_rate(get_dtype(dtype), device)
     for name in names:
         own = speeds.pop((name, None))
         best = max((speed for key, speed in speeds.items() if key[0] == name), default=None)
         share = f"{rates[name] / rates['Llama']:.0%}" if "Llama" in rates else None
+        gains = [best and speed / best for speed in (own, product_rate / flops[name])]
         layers = MODELS[name]["num_hidden_layers"]
-        table.append([name, layers, own, best, best and own / best, rates[name] / 1e9, share])
-    header = ["Model", "Layers", "Tokens/s", "Stock", "× stock", "GFLOP/s", "Of our Llama's"]
-    report("hybrid-steps", f"Steps in bf16, of {samples} samples", header, table, device)
+        table.append([name, layers, own, best, *gains, rates[name] / 1e9, share])
+    header = ["Model", "Layers", "Tokens/s", "Stock", "× stock", "Limit, × stock"]
+    header += ["GFLOP/s", "Of our Llama's"]
+    report("hybrid-steps", f"Steps in {dtype}, of {samples} samples", header, table, device)
 
 
 def main() -> None:
@@ -180,10 +187,11 @@ def main() -> None:
     on_gpu = device.type == "cuda"
     rows = [{"input_ids": np.asarray(ids) % VOCABULARY} for ids in gsm8k_ids(offline=on_gpu)]
     store, samples = varlen.Store.from_rows(rows), 64 if on_gpu else 11
+    dtype = "bf16" if torch_has_kernel(torch.bfloat16, device) else "fp32"
     if "scans" in options.parts:
-        scans(store.lengths[:samples].tolist(), device)
+        scans(store.lengths[:samples].tolist(), dtype, device)
     if "steps" in options.parts:
-        steps(store, samples, options.models, options.rounds, device)
+        steps(store, samples, options.models, options.rounds, dtype, device)
 
 
 if __name__ == "__main__":
