@@ -6,7 +6,6 @@ import itertools
 import json
 import multiprocessing
 import re
-import resource
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ import transformers
 
 import varlen
 from benchmarks import objective_peers as peers
-from benchmarks.products import torch_has_kernel
+from benchmarks.products import best_rate, torch_has_kernel
 from benchmarks.shared_workloads import DATA, present
 from benchmarks.tables import report
 from benchmarks.timing import best_device
@@ -35,6 +34,7 @@ from varlen.train.learner import Learner
 from varlen.train.reference import LoaderWithReference
 from varlen.train.sections import OptimizerSection, TrainSection
 from varlen.train.steps import steps_of
+from varlen.train.weights import transformer_blocks
 from varlen.train.world import World
 
 MINILM, MINILM_ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
@@ -101,11 +101,20 @@ def timed(call: Callable) -> tuple[float, object]:
     return time.perf_counter() - start, result
 
 
-def best_of(contender: Callable[[int], Callable], sizes: tuple[int, ...]) -> tuple[int, Callable]:
-    """The batch size at which it is fastest."""
+def best_of(
+    contender: Callable[[int], Callable], sizes: tuple[int, ...], *trial: object
+) -> tuple[int, Callable]:
+    """The batch size at which it is fastest, when called with `trial`."""
     calls = {size * SCALE: contender(size * SCALE) for size in sizes}
-    size = min(calls, key=lambda size: timed(calls[size])[0])
+    size = min(calls, key=lambda size: timed(partial(calls[size], *trial))[0])
     return size, calls[size]
+
+
+def limit_of(model, dtype: str, products: int) -> float:
+    """Tokens a second, if nothing ran but so many products for each of the blocks' layers."""
+    layers = (layer for block in transformer_blocks(model) for layer in block.modules())
+    weights = sum(layer.weight.numel() for layer in layers if isinstance(layer, torch.nn.Linear))
+    return best_rate(get_dtype(dtype), DEVICE) / (2 * products * weights)
 
 
 def in_turns(contenders: dict[str, Callable], rounds: int = 2) -> tuple[dict, dict]:
@@ -117,7 +126,7 @@ def in_turns(contenders: dict[str, Callable], rounds: int = 2) -> tuple[dict, di
 
 def dpo() -> Iterator[list]:
     size = 4 * SCALE
-    pairs = make_files.pairs(DATA)[: 3 * size * SCALE]
+    pairs = make_files.pairs(DATA)[: 2 * size * SCALE]
     for dtype in DTYPES:
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
         start = time.perf_counter()
@@ -151,26 +160,27 @@ def embedding() -> Iterator[list]:
     from sentence_transformers import SentenceTransformer
 
     texts = sentences() * SCALE**2
-    table = pa.table({"text": texts})
+    table, trial = pa.table({"text": texts}), texts[::2]
     for dtype in DTYPES:
         model = SentenceTransformer(MINILM, model_kwargs={"dtype": get_dtype(dtype)})
         tokens = int(model.preprocess(texts)["attention_mask"].sum())
-        size, call = best_of(lambda n, m=model: partial(m.encode, texts, batch_size=n), (16, 64))
-        contenders = {f"sentence-transformers, batches of {size}": call}
+        size, call = best_of(lambda n, m=model: partial(m.encode, batch_size=n), (16, 64), trial)
+        contenders = {f"sentence-transformers, batches of {size}": partial(call, texts)}
         for kind, (file, against) in ONNX_MODELS.items():
             if ON_GPU or against != dtype:
                 continue
             encode = peers.onnx_encoder(MINILM_ONNX, f"onnx/{file}.onnx", model.max_seq_length)
-            size, call = best_of(lambda n, e=encode: partial(e, texts, n), (4, 16))
-            contenders[f"ONNX Runtime in {kind}, batches of {size}"] = call
+            size, call = best_of(lambda n, e=encode: partial(e, size=n), (4, 16), trial)
+            contenders[f"ONNX Runtime in {kind}, batches of {size}"] = partial(call, texts)
         with predicting(MINILM, dtype) as predict:
             seconds, results = in_turns(contenders | {"varlen": partial(predict, table)})
         ours = np.stack(results["varlen"]["embedding"].to_numpy())
+        limit = limit_of(model, dtype, 1)
         for name in contenders:
             least = 0.9 if "int8" in name else 1 - TOLERANCE[dtype] / 10
             assert (ours * results[name]).sum(1).min() > least, name
             rates = tokens / seconds[name], tokens / seconds["varlen"]
-            yield [dtype, name, "tokens/s", *rates]
+            yield [dtype, name, "tokens/s", *rates, limit]
 
 
 def contrastive_step(pairs: list[dict], dtype: str, **settings) -> Callable[[], float]:
@@ -229,7 +239,13 @@ def tagging() -> Iterator[list]:
                 epoch(learner, varlen.Loader(store, batch_size=size, device=DEVICE))
                 ours.append(time.perf_counter() - start)
             rates = (store.num_tokens / min(each) for each in (theirs, ours))
-            yield [dtype, "`Trainer`, grouped by length", "tokens/s", *rates]
+            yield [
+                dtype,
+                "`Trainer`, grouped by length",
+                "tokens/s",
+                *rates,
+                limit_of(fresh, dtype, 3),
+            ]
 
 
 def choices() -> Iterator[list]:
@@ -252,18 +268,25 @@ def choices() -> Iterator[list]:
         yield [dtype, f"stock, sorted, batches of {size}", "questions/s", *rates]
 
 
+def peak_mebibytes() -> float:
+    """Not `ru_maxrss`, which starts at the peak of the process that spawned this one."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def peak_of_predict(rows: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         texts = itertools.islice(itertools.cycle(sentences()[:768]), rows)
         with Path(folder, "in.txt").open("w") as file:
             file.writelines(f"{text}\n" for text in texts)
-        varlen.predict(MINILM, file.name, Path(folder, "out.parquet"), dtype=DTYPES[-1], quiet=True)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        # Batches are as large with short texts, and fewer.
+        options = {"dtype": DTYPES[-1], "max_length": 8, "quiet": True}
+        varlen.predict(MINILM, file.name, Path(folder, "out.parquet"), **options)
+    return peak_mebibytes()
 
 
 def peak_of_contrastive(pairs: int) -> float:
     contrastive_step(make_files.translations(DATA)[:pairs], DTYPES[-1])()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return peak_mebibytes()
 
 
 def memory() -> None:
@@ -289,8 +312,10 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     for name in (name for name in chosen if name != "memory"):
-        rows = [[*row, row[-1] / row[-2]] for row in parts[name]()]
-        header = ["dtype", "Peer", "In", "The peer", "varlen", "Ratio"]
+        # A row ends with the peer's rate, ours, and perhaps the limit.
+        rows = [[*row[:5], *(rate / row[3] for rate in row[4:])] for row in parts[name]()]
+        header = ["dtype", "Peer", "In", "The peer", "varlen", "Ratio", "Ratio at the limit"]
+        header = header[: len(rows[0])]
         report(f"objectives-{name}", TITLES[name] + LEFT_OUT, header, rows, DEVICE)
     if "memory" in chosen:
         memory()
