@@ -89,7 +89,7 @@ VARLEN_INLINE Reduced<V> nearest_multiple_of_ln2(V x) {
   return {shifted - kShift, power_of_two(shifted)};
 }
 
-// kBoost exp(x + low), for -kDecayLimit <= x <= 40. `low` is what rounding took from x: an error
+// kBoost exp(x + low), for -kDecayLimit <= x <= 50. `low` is what rounding took from x: an error
 // of one ULP in x would be up to 64 ULP in the result. 16-bit results don't need it.
 template <class T, Lane V, class... Low>
 VARLEN_INLINE V boosted_exp(V x, [[maybe_unused]] Low... low) {

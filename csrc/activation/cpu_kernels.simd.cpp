@@ -30,26 +30,62 @@ VARLEN_INLINE void load_two(const T* source, Lanes<T>& first, Lanes<T>& second) 
   }
 }
 
+// The given lanes of `a` followed by `b`.
+template <int... kSource, class V>
+VARLEN_INLINE V shuffled(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kSource...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kSource...});
+#endif
+}
+
+using Words = Bits<Lanes<float>>;
+using Halves = Vector<uint16_t, 2 * kLanes<float>>;
+
+// In each word, the low half of `low` and the high half of `high`.
+VARLEN_INLINE Halves joined(Words low, Words high) {
+#ifdef __AVX2__
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return shuffled<(kLane + kLane % 2 * kWidth<Halves>)...>(reinterpret<Halves>(low),
+                                                             reinterpret<Halves>(high));
+  }
+  (std::make_integer_sequence<int, kWidth<Halves>>{});
+#else
+  return reinterpret<Halves>((low & 0xFFFFU) | (high & 0xFFFF0000U));
+#endif
+}
+
 template <bool kExact, class T>
 VARLEN_INLINE void store_two(T* target, Lanes<T> first, Lanes<T> second) {
   if constexpr (std::is_same_v<T, BFloat16>) {
-    // Rounding cannot carry out of a NaN here: one that came from a bfloat16, or that the processor
-    // made, has no bit set in its low half.
-    const auto rounded = [](Bits<Lanes<T>> bits) {
-      return kExact ? bits : bits + 0x7FFFU + (bits >> 16 & 1U);
-    };
-    const auto words = rounded(bits_of(first)) >> 16 | (rounded(bits_of(second)) & 0xFFFF0000U);
-    __builtin_memcpy(target, &words, sizeof words);
+    Halves kept = joined(bits_of(first) >> 16, bits_of(second));
+    if constexpr (!kExact) {
+      // To nearest even, both vectors at once. This cannot carry out of a NaN: one that came from a
+      // bfloat16, or that the processor made, has no bit set in its low half.
+      const Halves cut = joined(bits_of(first), bits_of(second) << 16) | (kept & 1);
+      using Signed = Vector<int16_t, kWidth<Halves>>;
+      kept -= reinterpret<Halves>(reinterpret<Signed>(cut ^ 0x8000) > 0);
+    }
+    __builtin_memcpy(target, &kept, sizeof kept);
   } else {
     store(target, first);
     store(target + kLanes<T>, second);
   }
 }
 
+// Asks for the elements that a loop reaches a kilobyte later. For a formula that is bound by the
+// last-level cache, that is a tenth faster than the processor's own prefetching.
+template <int kCount, class T>
+VARLEN_INLINE void fetch_ahead(const T* place) {
+  for (size_t line = 0; line < kCount * sizeof(T); line += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(place) + 1024 + line);
+}
+
 template <class T, class Pass>
 struct Loop {
-  // With AVX2, four chains at once are a tenth faster than two.
-  static constexpr int kVectors = std::is_same_v<T, float> && kLanes<T> == 8 ? 4 : 2;
+  // With AVX2, four chains at once are a tenth faster than two, while the registers hold them.
+  static constexpr int kVectors = kLanes<T> == 8 && sizeof(T) < 8 && Pass::kIn < 4 ? 4 : 2;
   static_assert(kRunMultiple % (kVectors * kLanes<T>) == 0);
 
   static void run(const void* parameters, char* const* data, int64_t count) {
@@ -61,6 +97,8 @@ struct Loop {
       sources[i] = reinterpret_cast<const T*>(data[Pass::kOut + i]);
 
     for (int64_t at = 0; at < count; at += kVectors * kLanes<T>) {
+      for (const T* each : sources) fetch_ahead<kVectors * kLanes<T>>(each + at);
+      for (const T* each : targets) fetch_ahead<kVectors * kLanes<T>>(each + at);
       Lanes<T> in[kVectors][Pass::kIn];
       Lanes<T> out[kVectors][Pass::kOut];
 #pragma GCC unroll 2
@@ -149,16 +187,6 @@ void look_up_and_multiply(const void* entries, char* const* data, int64_t count)
     store_two<false>(target + at, factors_of(table, patterns, 0, kAll) * y[0],
                      factors_of(table, patterns, 1, kAll) * y[1]);
   }
-}
-
-// The given lanes of `a` followed by `b`.
-template <int... kSource, Lane V>
-VARLEN_INLINE V shuffled(V a, V b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, kSource...);
-#else
-  return __builtin_shuffle(a, b, Bits<V>{kSource...});
-#endif
 }
 
 // A value and a slope are fetched as one double. Of each four lanes, two go to `low` and two to

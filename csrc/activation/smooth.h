@@ -1,7 +1,7 @@
 // The activations that have an exponential in them. T is the type that results are stored as.
 //
-// Most are written in a = |x|, as the small amount by which they miss their asymptote. That form
-// never cancels, never overflows, and gives the limits at ±inf once a is clamped.
+// Each is written in a form that does not cancel, and on a clamped x, so that it never overflows
+// and gives the limits at ±inf.
 #pragma once
 
 #include <string_view>
@@ -17,37 +17,41 @@ VARLEN_INLINE V magnitude_up_to(V x, Scalar<V> limit) {
   return at_most(abs(x), splat<V>(limit));
 }
 
-// The logistic function σ around ±z, from one exponential.
+template <Lane V>
+VARLEN_INLINE V between(V x, Scalar<V> low, Scalar<V> high) {
+  return at_most(at_least(x, splat<V>(low)), splat<V>(high));
+}
+
+// From here on σ rounds to 1, and the slope of x σ(x) does too.
+inline constexpr float kSaturation = 42;
+
+// The logistic function σ at a z from -kDecayLimit to kSaturation.
 template <class T, Lane V>
 struct Logistic {
-  V decay;  // kBoost exp(-z), z >= 0
+  V rise;  // kBoost exp(z)
 
-  VARLEN_INLINE V over_sum(V x) const { return quotient<T>(x, decay + kBoost); }
+  VARLEN_INLINE V over_sum(V x) const { return quotient<T>(x, rise + kBoost); }
 
-  // σ(z) where `sign` is positive, else σ(-z).
-  VARLEN_INLINE V value(V sign) const {
-    return over_sum(select(sign > 0.0F, splat<V>(kBoost), decay));
-  }
+  VARLEN_INLINE V value() const { return over_sum(rise); }
 
+  // For z <= 0. The slope is even.
   VARLEN_INLINE V slope() const {
-    const V sum = fma(decay, decay + 2 * kBoost, splat<V>(kBoost * kBoost));
-    return quotient<T>(decay * kBoost, sum);
+    const V sum = fma(rise, rise + 2 * kBoost, splat<V>(kBoost * kBoost));
+    return quotient<T>(rise * kBoost, sum);
   }
 
-  // x σ(z(x)) for an odd z, with a = |x|.
-  VARLEN_INLINE V gate(V x, V a) const { return at_least(x, V{}) - over_sum(a * decay); }
+  // x σ(z(x)).
+  VARLEN_INLINE V gate(V x) const { return over_sum(x * rise); }
 
-  // The slope of `gate`, from a z'(a).
-  VARLEN_INLINE V gate_slope(V x, V a_dz) const {
-    const V left =
-        over_sum(decay * over_sum(fma(a_dz, splat<V>(-kBoost), splat<V>(kBoost)) + decay));
-    return select(x > 0.0F, 1.0F - left, left);
+  // The slope of `gate`, from x z'(x).
+  VARLEN_INLINE V gate_slope(V x_dz) const {
+    return value() * fma(x_dz, over_sum(splat<V>(kBoost)), splat<V>(1));
   }
 };
 
 template <class T, Lane V, class... Low>
 VARLEN_INLINE Logistic<T, V> logistic(V z, Low... low) {
-  return {boosted_exp<T>(-z, -low...)};
+  return {boosted_exp<T>(z, low...)};
 }
 
 template <class T>
@@ -56,11 +60,11 @@ struct Sigmoid {
 
   template <Lane V>
   VARLEN_INLINE V value(V x) const {
-    return logistic<T>(magnitude_up_to(x, kDecayLimit<V>)).value(x);
+    return logistic<T>(between(x, -kDecayLimit<V>, kSaturation)).value();
   }
   template <Lane V>
   VARLEN_INLINE V slope(V x) const {
-    return logistic<T>(magnitude_up_to(x, kDecayLimit<V>)).slope();
+    return logistic<T>(-magnitude_up_to(x, kDecayLimit<V>)).slope();
   }
 };
 
@@ -85,13 +89,13 @@ struct Silu {
 
   template <Lane V>
   VARLEN_INLINE V value(V x) const {
-    const V a = magnitude_up_to(x, kDecayLimit<V>);
-    return logistic<T>(a).gate(x, a);
+    const V z = between(x, -kDecayLimit<V>, kSaturation);
+    return select(x > kSaturation, x, logistic<T>(z).gate(z));
   }
   template <Lane V>
   VARLEN_INLINE V slope(V x) const {
-    const V a = magnitude_up_to(x, kDecayLimit<V>);
-    return logistic<T>(a).gate_slope(x, a);
+    const V z = between(x, -kDecayLimit<V>, kSaturation);
+    return logistic<T>(z).gate_slope(z);
   }
 };
 
@@ -101,7 +105,8 @@ struct GeluTanh {
   static constexpr std::string_view kName = "gelu_tanh";
   static constexpr double kLinear = 1.5957691216057308;
   static constexpr double kCubic = kLinear * 0.044715;
-  static constexpr Compute<T> kLimit = sizeof(T) == 8 ? 21.6 : 11.05;  // z nears kDecayLimit
+  static constexpr Compute<T> kLow = sizeof(T) == 8 ? -21.6 : -11.05;  // z nears -kDecayLimit
+  static constexpr Compute<T> kHigh = 7.49;                            // and kSaturation
 
   template <Lane V>
   VARLEN_INLINE Logistic<T, V> around(V a) const {
@@ -124,13 +129,13 @@ struct GeluTanh {
 
   template <Lane V>
   VARLEN_INLINE V value(V x) const {
-    const V a = magnitude_up_to(x, kLimit);
-    return around(a).gate(x, a);
+    const V a = between(x, kLow, kHigh);
+    return select(x > kHigh, x, around(a).gate(a));
   }
   template <Lane V>
   VARLEN_INLINE V slope(V x) const {
-    const V a = magnitude_up_to(x, kLimit);
-    return around(a).gate_slope(x, a * polynomial(a * a, kLinear, 3 * kCubic));
+    const V a = between(x, kLow, kHigh);
+    return around(a).gate_slope(a * polynomial(a * a, kLinear, 3 * kCubic));
   }
 };
 
@@ -185,7 +190,7 @@ struct Mish {
 
   template <Lane V>
   VARLEN_INLINE static V clamped(V x) {
-    return at_most(at_least(x, splat<V>(-kDecayLimit<V>)), splat<V>(kLinearFrom));
+    return between(x, -kDecayLimit<V>, kLinearFrom);
   }
 
   template <Lane V>
@@ -257,7 +262,9 @@ struct Softplus {
   template <Lane V>
   VARLEN_INLINE V slope(V x) const {
     const V z = x * beta;
-    return select(z > threshold, splat<V>(1), Logistic<T, V>{decay(x)}.value(z));
+    const Logistic<T, V> left{decay(x)};
+    const V sigmoid = left.over_sum(select(z > 0.0F, splat<V>(kBoost), left.rise));
+    return select(z > threshold, splat<V>(1), sigmoid);
   }
 };
 
