@@ -58,6 +58,7 @@ class Folder {
 
     for_each_chunk([&](int64_t band, int64_t i, int64_t number, void* own) {
       const Chunk chunk = chunk_of(band, i, number);
+      if (!is_long(i) && kernels_.at_once != nullptr && kernels_.at_once(chunk, own)) return;
       void* sums = is_long(i) ? slot(band, i, number) : own;
       kernels_.reset(chunk, sums);
       if (!running_ || is_long(i)) kernels_.add(chunk, sums);

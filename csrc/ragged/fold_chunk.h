@@ -40,6 +40,8 @@ struct ChunkKernels {
   void (*add)(const Chunk& chunk, void* accumulators);  // once, after reset
   void (*merge)(const Chunk& chunk, void* accumulators, const void* later);
   void (*write)(const Chunk& chunk, void* accumulators);  // uses them up
+  // May do a whole sequence in a quicker way than the three steps, and says whether it did.
+  bool (*at_once)(const Chunk& chunk, void* accumulators) = nullptr;
 };
 
 template <CpuLevel>

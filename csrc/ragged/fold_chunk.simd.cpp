@@ -6,12 +6,13 @@
 #include "base/lanes_memory.h"
 #include "ragged/accumulators.h"
 #include "ragged/copy_short.h"
+#include "ragged/exponential_rows.h"
 #include "ragged/streaming.h"
 
 namespace varlen::ragged {
 namespace {
 
-// Rows taken in at once. Softmax rescales its sum once for each such batch.
+// Rows taken in at once. A softmax of one vector a row rescales its sum once for each such batch.
 constexpr int kBatch = 8;
 
 // How far ahead of its use a row is asked for, where rows lie in another order.
@@ -25,8 +26,20 @@ struct Kernels {
   using A = Accumulator<V>;
   static constexpr int64_t kLength = kWidth<V>;
   static constexpr int64_t kBytes = kLength * sizeof(T);
+  static constexpr bool kExponential = std::is_same_v<A, Exponentials<V>>;
 
-  static ChunkKernels run() { return {reset, add, merge, write}; }
+  static ChunkKernels run() { return {reset, add, merge, write, at_once}; }
+
+  // 16 bits are too few to hold softmax's exponentials, which are then computed twice.
+  static bool at_once(const Chunk& chunk, void* accumulators) {
+    if constexpr (kExponential && sizeof(T) > 2) {
+      if (chunk.kind == FoldKind::softmax && chunk.columns >= kLength) {
+        ExponentialRows<T>::softmax(chunk, static_cast<A*>(accumulators));
+        return true;
+      }
+    }
+    return false;
+  }
 
   static int64_t vectors(const Chunk& chunk) { return ceil_div(chunk.columns, kLength); }
 
@@ -219,6 +232,9 @@ struct Kernels {
     A* sums = static_cast<A*>(accumulators);
     if constexpr (!A::kMaps) {
       if (chunk.order != nullptr && chunk.columns >= kLength) return add_ordered(chunk, sums);
+    }
+    if constexpr (kExponential) {
+      if (chunk.columns > kLength) return ExponentialRows<T>::add(chunk, sums);
     }
     if (chunk.columns >= kLength) return add_wide(chunk, sums);
     if constexpr (kLength > 1) {

@@ -93,8 +93,8 @@ def test_the_backward_kernels(op, dtype, device):
 @pytest.mark.parametrize("op", MAPS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_results_of_megabytes(op, dtype, device):
-    """A CPU streams them past its caches. A GPU keeps only some of their rows in shared memory."""
-    sizes, tolerance = [1100, 0, 3, 600, 301], 2 * torch.finfo(dtype).eps + 1e-4
+    """A CPU streams over 12 MiB past its caches. A GPU keeps only some rows in shared memory."""
+    sizes, tolerance = [1100, 0, 3, 600, 301] * 3, 2 * torch.finfo(dtype).eps + 1e-4
     data = values_for(op, (sum(sizes), 2112 // dtype.itemsize), device, dtype)
     expected = by_loop(op, data, sizes)
     torch.testing.assert_close(by_varlen(op, data, sizes), expected, rtol=tolerance, atol=1e-4)
@@ -147,6 +147,35 @@ def test_infinities_nan_and_extremes(op, width, device):
     data = torch.tensor([x for row in rows for x in row], device=device)[:, None].repeat(1, width)
     actual, expected = by_varlen(op, data, sizes), by_loop(op, data, sizes)
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-37, equal_nan=True)
+
+
+@pytest.mark.cpu_levels
+@pytest.mark.parametrize("op", ["logsumexp", "softmax", "log_softmax"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("length", [7, 601, 17_000], ids=["one block", "blocks", "chunks"])
+def test_extremes_early_and_late_in_a_sequence(op, dtype, length, device):
+    """Each column has another pair of values near its ends. Half are -inf in between."""
+    values = torch.tensor([-INF, INF, NAN, 40, -3])
+    data = values_for(op, (length, 50), "cpu")
+    data[:, 25:] = -INF
+    data[1], data[-1] = torch.cartesian_prod(values, values).repeat(2, 1).T
+    data = data.to(device, dtype)
+    actual, expected = by_varlen(op, data, [length]), by_loop(op, data, [length])
+    # 40 - x rounds by up to 16 eps, the exponential adds 14, and the sum some more.
+    rtol = 2**-7 if dtype is torch.bfloat16 else 64 * torch.finfo(dtype).eps
+    rtol += length * 2**-53  # The oracle adds one term after another, and so loses the small ones.
+    atol = 1e-37 if op == "softmax" else rtol
+    torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
+
+
+@pytest.mark.cpu_levels
+@pytest.mark.parametrize("width", [1, 3, 16, 21])
+def test_a_token_beside_masked_ones_is_exact(width, device):
+    tokens = 100 * values_for("softmax", (300, width), device)
+    kept = torch.arange(300, device=device)[:, None] == 270
+    batch = Ragged(tokens.masked_fill(~kept, -INF), [300])
+    assert torch.equal(batch.logsumexp()[0], tokens[270])
+    assert torch.equal(batch.softmax().data, kept.float().expand_as(tokens))
 
 
 @pytest.mark.parametrize("op", ["max", "min", "prod"])
