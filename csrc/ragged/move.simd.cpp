@@ -16,6 +16,8 @@ constexpr int64_t kVectorBytes = kCpuLevel == CpuLevel::avx512 ? 64
                                                                : 16;
 using Bytes [[gnu::vector_size(kVectorBytes)]] = char;
 
+constexpr int64_t kLineBytes = 64;
+constexpr int64_t kAheadBytes = 2048;
 constexpr int64_t kGrainBytes = 64 << 10;
 
 // Where narrow rows change between time-major and batch-major, they move in tiles, so that a cache
@@ -30,26 +32,35 @@ VARLEN_INLINE void copy_vector(char* to, const char* from) {
   std::memcpy(to, &bytes, sizeof bytes);
 }
 
-// With a kStep of 0, repeats the vector at `from`.
+// With a kStep of 0, repeats the line at `from`. The hardware's prefetcher cannot foresee a jump to
+// another row, so `next`, the source after this one, is fetched at the pace of the copy.
 template <int64_t kStep>
 VARLEN_INLINE void write_bytes(char* __restrict to, const char* __restrict from, int64_t bytes,
-                               bool streams) {
-  if (bytes < kVectorBytes) return copy_short<kVectorBytes / 2>(to, from, bytes);
+                               const char* next, bool streams) {
+  if (bytes < kLineBytes) {
+    if (kStep != 0) __builtin_prefetch(next);
+    return copy_short<kLineBytes / 2>(to, from, bytes);
+  }
+  if (bytes > 2 * kAheadBytes) next = from + kAheadBytes;
   if (streams) {
-#pragma GCC unroll 2
-    for (int64_t at = 0; at < bytes; at += kVectorBytes)
-      stream<kVectorBytes>(to + at, from + at * kStep);
+    for (int64_t at = 0; at < bytes; at += kLineBytes) {
+      if (kStep != 0) __builtin_prefetch(next + at);
+      for (int64_t k = 0; k < kLineBytes; k += kVectorBytes) {
+        stream<kVectorBytes>(to + at + k, from + at * kStep + k);
+      }
+    }
     return;
   }
-  const int64_t last = bytes - kVectorBytes;
-#pragma GCC unroll 2
-  for (int64_t at = 0; at < last; at += kVectorBytes) copy_vector(to + at, from + at * kStep);
-  copy_vector(to + last, from + last * kStep);
-}
-
-// The hardware's prefetcher cannot foresee a jump to another row, but takes over within a long one.
-VARLEN_INLINE void prefetch_row(const char* row, int64_t bytes) {
-  for (int64_t at = 0; at < std::min<int64_t>(bytes, 1024); at += 64) __builtin_prefetch(row + at);
+  const auto copy_line = [&](int64_t at) __attribute__((always_inline)) {
+    if (kStep != 0) __builtin_prefetch(next + at);
+    __builtin_prefetch(to + at + kAheadBytes);  // A store has to fetch its line first.
+    for (int64_t k = 0; k < kLineBytes; k += kVectorBytes) {
+      copy_vector(to + at + k, from + at * kStep + k);
+    }
+  };
+  const int64_t last = bytes - kLineBytes;
+  for (int64_t at = 0; at < last; at += kLineBytes) copy_line(at);
+  copy_line(last);
 }
 
 // kRowBytes is the size of a row, or 0 for any.
@@ -58,7 +69,7 @@ class Mover {
  public:
   explicit Mover(const RowMap& map)
       : map_(map), streams_(is_worth_streaming(map.target, map.rows, map.row_bytes)) {
-    for (int64_t at = 0; at < kVectorBytes; at += sizeof map.fill) {
+    for (int64_t at = 0; at < kLineBytes; at += sizeof map.fill) {
       std::memcpy(fill_ + at, map.fill, sizeof map.fill);
     }
   }
@@ -90,21 +101,21 @@ class Mover {
  private:
   int64_t row_bytes() const { return kRowBytes != 0 ? kRowBytes : map_.row_bytes; }
 
-  VARLEN_INLINE void copy_bytes(char* to, const char* from, int64_t bytes) const {
-    write_bytes<1>(to, from, bytes, kRowBytes == 0 && streams_);
+  VARLEN_INLINE void copy_bytes(char* to, const char* from, int64_t bytes, const char* next) const {
+    write_bytes<1>(to, from, bytes, next, kRowBytes == 0 && streams_);
   }
 
-  VARLEN_INLINE void copy_row(char* to, const char* from, int64_t bytes) const {
+  VARLEN_INLINE void copy_row(char* to, const char* from, int64_t bytes, const char* next) const {
     if constexpr (kRowBytes != 0) {
       std::memcpy(to, from, kRowBytes);
     } else {
-      copy_bytes(to, from, bytes);
+      copy_bytes(to, from, bytes, next);
     }
   }
 
   // Any multiple of an element's size is a right place for the pattern to begin.
   VARLEN_INLINE void fill(char* to, int64_t bytes) const {
-    write_bytes<0>(to, fill_, bytes, kRowBytes == 0 && streams_);
+    write_bytes<0>(to, fill_, bytes, fill_, kRowBytes == 0 && streams_);
   }
 
   // Places [low, high) of the group whose first row is at `to`.
@@ -137,21 +148,18 @@ class Mover {
     if (map_.steps != RowMap::kAbsent) {
       const int64_t* steps = map_.table + map_.steps;
       for (int64_t u = 0; u < rows; ++u) {
-        if (kRowBytes == 0 && u + 1 < rows) {
-          prefetch_row(from + steps[token + (u + 1) * step] * stride, bytes);
-        }
-        copy_row(to + u * bytes, from + steps[token + u * step] * stride, bytes);
+        const char* next = from + steps[token + std::min(u + 1, rows - 1) * step] * stride;
+        copy_row(to + u * bytes, from + steps[token + u * step] * stride, bytes, next);
       }
       return;
     }
     from += token * stride;
     const int64_t jump = rows > 1 ? step * stride : bytes;
-    if (jump == bytes) return copy_bytes(to, from, rows * bytes);
+    if (jump == bytes) return copy_bytes(to, from, rows * bytes, from + rows * bytes);
     // With a constant jump the compiler moves narrow rows a vector at a time.
     const auto copy_by = [&](int64_t by) __attribute__((always_inline)) {
       for (int64_t u = 0; u < rows; ++u) {
-        if (kRowBytes == 0 && by != 0) prefetch_row(from + (u + 1) * by, bytes);
-        copy_row(to + u * bytes, from + u * by, bytes);
+        copy_row(to + u * bytes, from + u * by, bytes, from + (u + 1) * by);
       }
     };
     if (kRowBytes != 0 && jump == 0) return copy_by(0);
@@ -170,15 +178,14 @@ class Mover {
       if constexpr (kRowBytes != 0) {
         for (int64_t place = low; place < high; ++place) {
           const char* from = source(place);
-          copy_row(to + place * bytes, from != nullptr ? from : fill_, bytes);
+          copy_row(to + place * bytes, from != nullptr ? from : fill_, bytes, nullptr);
         }
       } else {
         const char* next = source(low);
         for (int64_t place = low; place < high; ++place) {
           const char* from = std::exchange(next, place + 1 < high ? source(place + 1) : nullptr);
-          if (next != nullptr) prefetch_row(next, bytes);
           if (from != nullptr) {
-            copy_bytes(to + place * bytes, from, bytes);
+            copy_bytes(to + place * bytes, from, bytes, next != nullptr ? next : from);
           } else {
             fill(to + place * bytes, bytes);
           }
@@ -195,7 +202,7 @@ class Mover {
 
   RowMap map_;
   bool streams_;
-  char fill_[kVectorBytes];
+  char fill_[kLineBytes];
 };
 
 template <int64_t kRowBytes>

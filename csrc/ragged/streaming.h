@@ -10,9 +10,10 @@
 namespace varlen::ragged {
 inline namespace VARLEN_LANES {
 
-// A smaller result is better left in the cache for the next op. Rows must be whole cache lines.
+// A smaller result fits a 32 MB cache beside its source, and is better left there for the next op.
+// Rows must be whole cache lines.
 inline bool is_worth_streaming(const void* target, int64_t rows, int64_t row_bytes) {
-  return rows * row_bytes > (4 << 20) && (reinterpret_cast<int64_t>(target) | row_bytes) % 64 == 0;
+  return rows * row_bytes > (12 << 20) && (reinterpret_cast<int64_t>(target) | row_bytes) % 64 == 0;
 }
 
 // Copies at most one vector. `to` is aligned to kBytes.

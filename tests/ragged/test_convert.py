@@ -129,13 +129,26 @@ def test_work_that_is_split_among_threads(width, count, device):
 @pytest.mark.cpu_levels
 @pytest.mark.parametrize("width", [256, 257])
 def test_results_of_megabytes(width, device):
-    """A CPU streams them past its caches, if the rows are whole cache lines."""
-    sequences = [torch.randn(n, width, device=device) for n in (1500, 1, 2700)]
+    """A CPU streams over 12 MiB past its caches, if the rows are whole cache lines."""
+    sequences = [torch.randn(n, width, device=device) for n in (4500, 1, 8100)]
     for batch_first in True, False:
         padded = ragged.pad_sequence(sequences, batch_first, -1)
         assert torch.equal(padded, rnn.pad_sequence(sequences, batch_first, -1))
     flipped = ragged.cat_packed_sequence(ragged.pack_sequence(sequences)).reverse()
     assert torch.equal(flipped.data, torch.cat([x.flip(0) for x in sequences]))
+
+
+@pytest.mark.cpu_levels
+def test_rows_of_every_size_around_a_cache_line(device):
+    generator = torch.Generator().manual_seed(0)
+    for width in [*range(1, 132), 4097]:
+        data = torch.randint(256, (6, width), generator=generator).to(device, torch.uint8)
+        sequences = data.split([2, 3, 1])
+        packed = ragged.pack_sequence(sequences)
+        assert torch.equal(packed.data, rnn.pack_sequence(sequences, enforce_sorted=False).data)
+        for batch_first in True, False:
+            padded = ragged.pad_packed_sequence(packed, batch_first, 7)[0]
+            assert torch.equal(padded, rnn.pad_sequence(sequences, batch_first, 7))
 
 
 def test_total_length(device):
