@@ -13,7 +13,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 import varlen
 from benchmarks import stock_training as stock
-from benchmarks.products import best_rate, torch_has_kernel
+from benchmarks.products import best_rate, fair_dtype
 from benchmarks.tables import report
 from benchmarks.timing import best_device, race
 from benchmarks.workloads import gsm8k_ids
@@ -187,7 +187,7 @@ def main() -> None:
     on_gpu = device.type == "cuda"
     rows = [{"input_ids": np.asarray(ids) % VOCABULARY} for ids in gsm8k_ids(offline=on_gpu)]
     store, samples = varlen.Store.from_rows(rows), 64 if on_gpu else 11
-    dtype = "bf16" if torch_has_kernel(torch.bfloat16, device) else "fp32"
+    dtype = fair_dtype(device)
     if "scans" in options.parts:
         scans(store.lengths[:samples].tolist(), dtype, device)
     if "steps" in options.parts:

@@ -19,20 +19,23 @@ import transformers
 import varlen
 from benchmarks import objective_peers as peers
 from benchmarks import stock_training as stock
+from benchmarks.products import fair_dtype
 from benchmarks.tables import report
 from benchmarks.timing import best_device
 from benchmarks.workloads import SMOLLM2, gsm8k_ids
+from varlen.config import get_dtype
 from varlen.train import run
 
 DEVICE = best_device()
 ON_GPU = DEVICE.type == "cuda"
+DTYPE = fair_dtype(DEVICE)
 SAMPLES, STEPS = (128, 24) if ON_GPU else (12, 6)  # The first step is not timed.
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 LR = 1e-4
 
 
 def adapted():
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=get_dtype(DTYPE))
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(**LORA))
 
@@ -45,7 +48,7 @@ def ours(store: varlen.Store, quantize: str | None = None) -> tuple[list[float],
             "data": {"store": str(store.path), **batching},
             "optimizer": {"lr": LR},
             "schedule": {"name": "constant", "warmup_steps": 0},
-            "train": {"out": folder, "dtype": "bf16"},
+            "train": {"out": folder, "dtype": DTYPE},
         }
         metrics = run(config, progress=False).out / "metrics.jsonl"
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
@@ -53,7 +56,7 @@ def ours(store: varlen.Store, quantize: str | None = None) -> tuple[list[float],
 
 
 def plain_loop(store: varlen.Store) -> tuple[list[float], list[float]]:
-    learner = stock.StockLearner(adapted(), DEVICE, torch.bfloat16, most_slots=65536)
+    learner = stock.StockLearner(adapted(), DEVICE, get_dtype(DTYPE), most_slots=65536)
     losses, seconds = [], []
     for ids in np.arange(len(store)).reshape(STEPS, SAMPLES):
         batch, start = stock.padded(store, ids, DEVICE), time.perf_counter()
@@ -80,7 +83,7 @@ def sft_trainer(store: varlen.Store) -> tuple[list[float], list[float]]:
     datasets.disable_progress_bars()
     rows = datasets.Dataset.from_list([{"input_ids": s["input_ids"].tolist()} for s in store])
     with tempfile.TemporaryDirectory() as folder:
-        settings = peers.arguments_for(folder, "bf16", SAMPLES) | {"learning_rate": LR}
+        settings = peers.arguments_for(folder, DTYPE, SAMPLES) | {"learning_rate": LR}
         config = trl.SFTConfig(
             **settings, gradient_checkpointing=False, train_sampling_strategy="sequential"
         )
@@ -126,7 +129,7 @@ def main() -> None:
         for n, (_, rate, peak) in found.items()
     ]
     header = ["Trainer", "Tokens/s", "Ratio", "Peak GiB", "Of the faster peer's"]
-    report("lora", "LoRA of rank 16 on GSM8K, SmolLM2-135M in bf16", header, table, DEVICE)
+    report("lora", f"LoRA of rank 16 on GSM8K, SmolLM2-135M in {DTYPE}", header, table, DEVICE)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import transformers
 import trl
 
 import varlen
+from benchmarks.products import fair_dtype
 from benchmarks.shared_workloads import DATA, present, shared_workloads
 from benchmarks.tables import report
 from benchmarks.timing import best_device
@@ -24,7 +25,7 @@ SCALE = 4 if ON_GPU else 1  # of the batches
 TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}  # relative
 # TRL's default is bf16. A DPO loss is made of differences between long sums, and in 8 bits those
 # are too rough to show that two runs agree.
-DTYPES = {"sft": "bf16", "dpo": "fp32", "grpo": "bf16"}
+DTYPES = {"sft": fair_dtype(DEVICE), "dpo": "fp32", "grpo": fair_dtype(DEVICE)}
 # GRPO's loss on fresh rollouts does not depend on the model, so more than the loss is compared.
 COMPARED = ("loss", "grad_norm", "entropy")
 

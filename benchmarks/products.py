@@ -19,6 +19,11 @@ def torch_has_kernel(dtype: torch.dtype, device: torch.device) -> bool:
     return on_gpu or dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def fair_dtype(device: torch.device) -> str:
+    """bf16, unless the peers would have no kernel for it."""
+    return "bf16" if torch_has_kernel(torch.bfloat16, device) else "fp32"
+
+
 def libraries(dtype: torch.dtype, device: torch.device) -> dict[str, Callable]:
     found = {"torch": torch.mm}
     if device.type == "cuda":
