@@ -300,13 +300,13 @@ def test_no_rows(lengths, route):
 
 
 MEMORY = """
-import resource, torch
+import torch
 from varlen.nn import Segments, _attention, attention
 
 def peak_after(rows, **options):
     x = torch.randn(rows, 1, 8, requires_grad=True)
     attention(x, x, x, Segments([rows]), **options).sum().backward()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) >> 10
 
 torch.set_num_threads(1)
 print(peak_after(10), peak_after(20_000, window=128), peak_after(20_000, dropout=0.1))

@@ -210,11 +210,11 @@ def test_flash_linear_attention_runs_only_where_it_works(
 
 
 MEMORY = """
-import resource, torch
+import torch
 from varlen.nn import Segments, gated_delta_rule, state_space_scan
 
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    return int(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]) >> 10
 
 def run(rows):
     x, gate, segments = inputs[:rows], gates[:rows], Segments([rows])

@@ -113,12 +113,12 @@ class _Tiles:
         real_queries, real_keys = queries < query_count, keys < key_count
         self.query_rows = torch.where(real_queries, query_begin + queries, len(q) - 1)
         self.key_rows = torch.where(real_keys, key_begin + keys, len(q) - 1)
-        behind = (lead + queries)[:, :, None] - keys
+        places = (lead + queries)[:, :, None]  # among the keys; distances would take 8 bytes a pair
         seen = real_queries[:, :, None] & real_keys[:, None, :]
         if options.causal:
-            seen &= behind >= 0
+            seen &= keys <= places
         if options.window:
-            seen &= behind.abs() < options.window
+            seen &= (keys > places - options.window) & (keys - options.window < places)
         self._hidden = ~seen.repeat(1, q.shape[1] // k.shape[1], 1)[:, None]
         self.q = self.of_queries(q)
         self.k, self.v = k[self.key_rows].transpose(1, 2), v[self.key_rows].transpose(1, 2)
