@@ -61,8 +61,7 @@ def start_weights(
     except (ValueError, OSError) as error:
         if checkpoint is not None:
             return start  # The run is refused later, if the reference lacks any samples.
-        cause = str(error).removesuffix(". Give this run a train.out of its own")
-        raise ValueError(f"train.start_from: {cause}") from error
+        raise ValueError(f"train.start_from: {error}") from error
     if checkpoint is None:
         display.say(f"starting from the weights of {other.path}")
     return start and hash_of(start, other.step, other.state)[:16]

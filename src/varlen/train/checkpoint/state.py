@@ -36,9 +36,10 @@ def learner_state(learner: Learner) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 @torch.no_grad()
-def restore_weights(placed: PlacedModel, checkpoint: Checkpoint) -> None:
+def restore_weights(placed: PlacedModel, checkpoint: Checkpoint, advice: str = "") -> None:
+    """`advice` ends the error for a checkpoint of another model."""
     targets = {f"model/{name}": tensor for name, tensor in _model_tensors(placed).items()}
-    _check_shapes(targets, checkpoint)
+    _check_shapes(targets, checkpoint, advice)
     for name, target in targets.items():
         local(target).copy_(checkpoint.reader.part_for(name, target))
     placed.weights.refresh()
@@ -47,7 +48,7 @@ def restore_weights(placed: PlacedModel, checkpoint: Checkpoint) -> None:
 @torch.no_grad()
 def restore_learner(learner: Learner, checkpoint: Checkpoint, values: dict[str, Any]) -> None:
     reader, masters, optimizer = checkpoint.reader, learner.weights.masters, learner.optimizer
-    restore_weights(learner, checkpoint)
+    restore_weights(learner, checkpoint, ". Give this run a train.out of its own")
     trained = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     places = {parameter: place for place, parameter in enumerate(trained)}
     state: dict[int, dict[str, Any]] = {}
@@ -86,7 +87,7 @@ def _plain(key: str, value: Any) -> Any:
         ) from None
 
 
-def _check_shapes(targets: dict[str, Tensor], checkpoint: Checkpoint) -> None:
+def _check_shapes(targets: dict[str, Tensor], checkpoint: Checkpoint, advice: str) -> None:
     saved = [name for name in checkpoint.reader.tensors if name.startswith("model/")]
     for name in dict.fromkeys([*targets, *saved]):
         there = list(checkpoint.reader.shape(name)) if name in saved else "absent"
@@ -94,5 +95,5 @@ def _check_shapes(targets: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         if there != here:
             raise ValueError(
                 f"{checkpoint.path} is of another model: {name.removeprefix('model/')} is {there} "
-                f"there and {here} here. Give this run a train.out of its own"
+                f"there and {here} here{advice}"
             )
