@@ -3,10 +3,10 @@ import shutil
 import uuid
 
 import pytest
-import torch
 
 from tests.data.prepare.making import json_lines, prepare, prose, write
 from tests.remote import servers
+from tests.train.conftest import one_thread  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -16,12 +16,9 @@ def on_loopback_alone(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("VARLEN_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("VARLEN_CACHE_GB", raising=False)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     servers.forget_clients()
     yield
     servers.forget_clients()
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
