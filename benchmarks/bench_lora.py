@@ -6,7 +6,6 @@ same losses. Each runs in a process of its own, so that its peak memory is its o
 
 import json
 import multiprocessing
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +18,7 @@ import transformers
 import varlen
 from benchmarks import objective_peers as peers
 from benchmarks import stock_training as stock
+from benchmarks.memory import peak_bytes
 from benchmarks.products import fair_dtype
 from benchmarks.tables import report
 from benchmarks.timing import best_device
@@ -105,8 +105,7 @@ def measure(name: str, path: Path) -> tuple[list[float], float, float]:
     transformers.logging.disable_progress_bar()
     store = varlen.Store(path)
     losses, seconds = CONTENDERS[name](store)
-    resident = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-    peak = torch.cuda.max_memory_allocated() if ON_GPU else resident
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else peak_bytes()
     return losses, store.lengths[SAMPLES:].sum() / sum(seconds[1:]), peak / 2**30
 
 

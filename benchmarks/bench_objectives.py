@@ -19,6 +19,7 @@ import transformers
 
 import varlen
 from benchmarks import objective_peers as peers
+from benchmarks.memory import peak_bytes
 from benchmarks.products import best_rate, torch_has_kernel
 from benchmarks.shared_workloads import DATA, present
 from benchmarks.tables import report
@@ -268,11 +269,6 @@ def choices() -> Iterator[list]:
         yield [dtype, f"stock, sorted, batches of {size}", "questions/s", *rates]
 
 
-def peak_mebibytes() -> float:
-    """Not `ru_maxrss`, which starts at the peak of the process that spawned this one."""
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-
-
 def peak_of_predict(rows: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         texts = itertools.islice(itertools.cycle(sentences()[:768]), rows)
@@ -281,12 +277,12 @@ def peak_of_predict(rows: int) -> float:
         # Batches are as large with short texts, and fewer.
         options = {"dtype": DTYPES[-1], "max_length": 8, "quiet": True}
         varlen.predict(MINILM, file.name, Path(folder, "out.parquet"), **options)
-    return peak_mebibytes()
+    return peak_bytes() / 2**20
 
 
 def peak_of_contrastive(pairs: int) -> float:
     contrastive_step(make_files.translations(DATA)[:pairs], DTYPES[-1])()
-    return peak_mebibytes()
+    return peak_bytes() / 2**20
 
 
 def memory() -> None:

@@ -23,6 +23,7 @@ from tokenizers import Tokenizer
 
 import varlen
 from benchmarks import workloads
+from benchmarks.memory import peak_bytes
 from benchmarks.tables import report
 
 BERT = "google-bert/bert-base-uncased"
@@ -182,12 +183,11 @@ class Bench:
         command = [sys.executable, "-c", program, "prepare", file, "--out", out, "--quiet"]
         command += ["--tokenizer", workloads.GPT2, *options]
         seconds, status = timed(lambda: subprocess.check_output(command, text=True))
-        peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024
         size = sum(path.stat().st_size for path in out.iterdir())
         return [
             f"{title}, {file.stat().st_size / 1e6:.0f} MB",
             seconds,
-            peak / 1e6,
+            peak_bytes(status) / 1e6,
             size / varlen.Store(out).num_tokens,
         ]
 

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM
 import varlen
 from benchmarks import stock_training as stock
 from benchmarks.llamas import SHAPES, Shape
+from benchmarks.memory import peak_bytes
 from benchmarks.products import best_rate, report_products, torch_has_kernel
 from benchmarks.tables import report
 from benchmarks.timing import best_device
@@ -143,8 +144,7 @@ def timed(run, steps: int, device: torch.device) -> tuple[float, float]:
         held = sum(each["total_size"] - each["allocated_size"] for each in pools)
         return seconds, (torch.cuda.max_memory_allocated() + held) / 2**30
     seconds = time.perf_counter() - start
-    status = Path("/proc/self/status").read_text()
-    return seconds, int(status.split("VmHWM:")[1].split()[0]) / 2**20
+    return seconds, peak_bytes() / 2**30
 
 
 def compare(name: str, setup: Run, contenders: list[str], paths: dict[str, Path]) -> None:

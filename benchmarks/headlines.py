@@ -97,9 +97,9 @@ OTHERS = [
 ]
 # Each of these is listed for as long as its table has the peer ahead.
 CONTESTED = [
-    *(Ratio(f"Embedding texts in {ours}", f"ONNX Runtime in {theirs}", "objectives",
+    *(Ratio("Embedding texts", f"ONNX Runtime in {theirs}", "objectives",
             "objectives-embedding.cpu", (f"* | ONNX Runtime in {theirs}", "Ratio"))
-      for ours, theirs in (("the CPU's faster dtype", "int8"), ("fp32", "fp32"))),
+      for theirs in ("int8", "fp32")),
     Ratio("The pause for a run's first checkpoint", "torch's `dcp.async_save`", "checkpoint",
           "checkpoint.cpu", ("A disk | `dcp.async", "First pause"),
           ("A disk | varlen", "First pause")),
