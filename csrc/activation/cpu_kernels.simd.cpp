@@ -74,14 +74,6 @@ VARLEN_INLINE void store_two(T* target, Lanes<T> first, Lanes<T> second) {
   }
 }
 
-// Asks for the elements that a loop reaches a kilobyte later. For a formula that is bound by the
-// last-level cache, that is a tenth faster than the processor's own prefetching.
-template <int kCount, class T>
-VARLEN_INLINE void fetch_ahead(const T* place) {
-  for (size_t line = 0; line < kCount * sizeof(T); line += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(place) + 1024 + line);
-}
-
 template <class T, class Pass>
 struct Loop {
   // With AVX2, four chains at once are a tenth faster than two, while the registers hold them.
@@ -97,8 +89,6 @@ struct Loop {
       sources[i] = reinterpret_cast<const T*>(data[Pass::kOut + i]);
 
     for (int64_t at = 0; at < count; at += kVectors * kLanes<T>) {
-      for (const T* each : sources) fetch_ahead<kVectors * kLanes<T>>(each + at);
-      for (const T* each : targets) fetch_ahead<kVectors * kLanes<T>>(each + at);
       Lanes<T> in[kVectors][Pass::kIn];
       Lanes<T> out[kVectors][Pass::kOut];
 #pragma GCC unroll 2

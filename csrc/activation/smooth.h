@@ -32,7 +32,11 @@ struct Logistic {
 
   VARLEN_INLINE V over_sum(V x) const { return quotient<T>(x, rise + kBoost); }
 
-  VARLEN_INLINE V value() const { return over_sum(rise); }
+  // For z <= 0: σ(-z) where `sign` is positive, else σ(z). Near 1, rise / (rise + 1) would go up
+  // and down by a ULP.
+  VARLEN_INLINE V value(V sign) const {
+    return over_sum(select(sign > 0.0F, splat<V>(kBoost), rise));
+  }
 
   // For z <= 0. The slope is even.
   VARLEN_INLINE V slope() const {
@@ -45,7 +49,7 @@ struct Logistic {
 
   // The slope of `gate`, from x z'(x).
   VARLEN_INLINE V gate_slope(V x_dz) const {
-    return value() * fma(x_dz, over_sum(splat<V>(kBoost)), splat<V>(1));
+    return over_sum(rise) * fma(x_dz, over_sum(splat<V>(kBoost)), splat<V>(1));
   }
 };
 
@@ -60,7 +64,7 @@ struct Sigmoid {
 
   template <Lane V>
   VARLEN_INLINE V value(V x) const {
-    return logistic<T>(between(x, -kDecayLimit<V>, kSaturation)).value();
+    return logistic<T>(-magnitude_up_to(x, kDecayLimit<V>)).value(x);
   }
   template <Lane V>
   VARLEN_INLINE V slope(V x) const {
@@ -262,9 +266,7 @@ struct Softplus {
   template <Lane V>
   VARLEN_INLINE V slope(V x) const {
     const V z = x * beta;
-    const Logistic<T, V> left{decay(x)};
-    const V sigmoid = left.over_sum(select(z > 0.0F, splat<V>(kBoost), left.rise));
-    return select(z > threshold, splat<V>(1), sigmoid);
+    return select(z > threshold, splat<V>(1), Logistic<T, V>{decay(x)}.value(z));
   }
 };
 

@@ -105,6 +105,13 @@ def test_a_result_does_not_depend_on_the_size_of_its_tensor(workload, dtype):
     assert_same(whole, [torch.cat(pair) for pair in zip(*halves, strict=True)])
 
 
+@pytest.mark.cpu_levels
+@each_dtype()
+def test_sigmoid_keeps_the_order_of_scores(dtype, device):
+    scores = (torch.arange(-2000, 2000, device=device) / 100).to(dtype)
+    assert (activation.sigmoid(scores).diff() >= 0).all()
+
+
 def test_tables_of_many_parameters_do_not_mix():
     x = inputs_for(torch.bfloat16)
     for alpha in [*range(1, 20), 1, 19]:
