@@ -24,8 +24,8 @@ from varlen.nn._segments import Segments, require_segments
 
 # Heads that share q and k run together, but no more of them than have their states in a cache.
 _TEAM_SIZES = (4, 3, 2, 1)
-# From this many segments on, threads find enough work even in teams of 8.
-_MANY_SEGMENTS = 8
+# A task is a team on one prefix tree. From this many trees on, teams of 8 give enough tasks.
+_MANY_TREES = 8
 
 
 def gated_delta_rule(
@@ -139,8 +139,9 @@ def _for_core(
     return dense_rows(q), dense_rows(k), dense_rows(v), g.contiguous(), beta.contiguous(), skip
 
 
-def _team_size(q: Tensor, v: Tensor, lengths: Tensor) -> int:
-    sizes = (8, *_TEAM_SIZES) if len(lengths) >= _MANY_SEGMENTS else _TEAM_SIZES
+def _team_size(q: Tensor, v: Tensor, lengths: Tensor, parents: Tensor | None) -> int:
+    trees = (lengths if parents is None else lengths[parents < 0]).count_nonzero()
+    sizes = (8, *_TEAM_SIZES) if trees >= _MANY_TREES else _TEAM_SIZES
     return next(size for size in sizes if v.shape[1] // q.shape[1] % size == 0)
 
 
@@ -154,8 +155,8 @@ def _run(*args: Any) -> Tensor:
     if not _has_kernel(q):
         with torch.autocast(q.device.type, enabled=False):
             return _plain(lengths, parents, scale)(*_given(inputs))
-    output, options = _allocate(*inputs), (_is_delta(decay), scale, _team_size(q, v, lengths))
-    _core.scan(_for_core(*inputs), output, lengths, parents, *options, None)
+    output, size = _allocate(*inputs), _team_size(q, v, lengths, parents)
+    _core.scan(_for_core(*inputs), output, lengths, parents, _is_delta(decay), scale, size, None)
     return output
 
 
@@ -172,7 +173,7 @@ def _run_backward(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     if not _has_kernel(q):
         found = first_backward(_plain(lengths, parents, scale), grad, *_given(inputs))
         return (*(each.clone(memory_format=torch.contiguous_format) for each in found), d_skip)[:6]
-    size = _team_size(q, v, lengths)
+    size = _team_size(q, v, lengths, parents)
     parts = heads // groups // size
     shape, dtype = (rows, groups * parts, width), q.dtype if parts == 1 else beta.dtype
     d_q, d_k = (q.new_empty(shape, dtype=dtype) for _ in "qk")
