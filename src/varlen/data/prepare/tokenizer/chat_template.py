@@ -8,7 +8,7 @@ form is tried once, on a chat of stand-ins.
 import json
 import re
 from collections.abc import Iterator, Mapping
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any, Literal
 
 from tokenizers import Tokenizer, models
@@ -109,19 +109,17 @@ class ChatTemplate:
         that takes twice as long as the template does. Jinja's `render` would merge its globals
         for each chat, which adds half to a short one's time.
         """
-        from jinja2.runtime import new_context
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         template = _compile_jinja_template(source)
-        context = partial(new_context, template.environment, None, template.blocks, shared=True)
         variables = dict(template.globals)
         variables |= {"tools": None, "documents": None, "add_generation_prompt": False}
         variables |= {**self._applier.special_tokens_map, **self._variables}
         texts: list[str | None] = []
         for messages in chats:
             try:
-                pieces = template.root_render_func(context(variables | {"messages": messages}))
-                texts.append("".join(pieces))
+                context = template.new_context(variables | {"messages": messages}, shared=True)
+                texts.append("".join(template.root_render_func(context)))
             except Exception:
                 texts.append(None)
         return texts
