@@ -127,7 +127,7 @@ def in_turns(contenders: dict[str, Callable], rounds: int = 2) -> tuple[dict, di
 
 def dpo() -> Iterator[list]:
     size = 4 * SCALE
-    pairs = make_files.pairs(DATA)[: 2 * size * SCALE]
+    pairs = make_files.pairs(DATA)[: 3 * size * SCALE]
     for dtype in DTYPES:
         model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
         start = time.perf_counter()

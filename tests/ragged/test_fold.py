@@ -93,7 +93,7 @@ def test_the_backward_kernels(op, dtype, device):
 @pytest.mark.parametrize("op", MAPS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_results_of_megabytes(op, dtype, device):
-    """A CPU streams over 12 MiB past its caches. A GPU keeps only some rows in shared memory."""
+    """A CPU may stream over 12 MiB past its caches. A GPU keeps only some rows in shared memory."""
     sizes, tolerance = [1100, 0, 3, 600, 301] * 3, 2 * torch.finfo(dtype).eps + 1e-4
     data = values_for(op, (sum(sizes), 2112 // dtype.itemsize), device, dtype)
     expected = by_loop(op, data, sizes)
