@@ -128,7 +128,8 @@ def main() -> None:
         for n, (_, rate, peak) in found.items()
     ]
     header = ["Trainer", "Tokens/s", "Ratio", "Peak GiB", "Of the faster peer's"]
-    report("lora", f"LoRA of rank 16 on GSM8K, SmolLM2-135M in {DTYPE}", header, table, DEVICE)
+    title = f"LoRA of rank 16 on GSM8K, SmolLM2-135M in {DTYPE}"
+    report(f"lora_{DTYPE}", title, header, table, DEVICE)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,8 @@ def test_onnx_in_int8_is_quoted_whichever_dtype_ran_against_it(root, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("new.cpu", "<!-- new.cpu -->"), ("lora.cpu", 'lora.cpu has no "Ratio"')]
+    ("name", "cause"),
+    [("new.cpu", "<!-- new.cpu -->"), ("lora_bf16.cpu", 'lora_bf16.cpu has no "Ratio"')],
 )
 def test_a_table_that_does_not_fit_changes_nothing(root, name, cause):
     before = pages(root)
