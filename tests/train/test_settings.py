@@ -147,6 +147,64 @@ def test_null_unsets_an_option_of_the_data():
     assert config.data.options == {}
 
 
+PLAIN = {"model": {"name": "m"}, "data": {"store": "s"}}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"optimizer": {"name": "sgd", "lr": 0.5, "momentum": 0.9}},
+        {"optimizer": {"betas": [0.5, 0.5]}},
+        {"schedule": {"name": "wsd", "decay": "linear", "final_ratio": 0.5}},
+        {"objective": {"name": "dpo", "beta": 0.5}},
+        {"train": {"seed": 3, "out": "there", "compile": True}},
+        {"parallel": {"replicate": 2}},
+    ],
+)
+def test_null_gives_a_key_its_default(given):
+    unset = [f"{name}.{key}=null" for name, section in given.items() for key in section]
+    assert flatten(load_config(PLAIN | given, unset)) == flatten(load_config(PLAIN))
+
+
+def test_null_drops_a_key_of_another_objective_but_not_a_misspelled_one():
+    dpo = PLAIN | {"objective": {"name": "dpo", "beta": 0.5}}
+    config = load_config(dpo, ["objective.name=causal_lm", "objective.beta=null"])
+    assert config.objective.options == {}
+    with pytest.raises(ValueError, match=r"objective.betta: unknown key"):
+        load_config(dpo, ["objective.betta=null"])
+
+
+def test_null_stays_where_it_is_a_value():
+    config = load_config(PLAIN, ["optimizer.max_grad_norm=null", "train.checkpoint_every=null"])
+    assert (config.optimizer.max_grad_norm, config.train.checkpoint_every) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "under_a_config", "in_python"),
+    [
+        (
+            {"max_tokens": 8},
+            "Raise data.max_length and data.max_tokens, or choose data.overlong=truncate, split or",
+            'Raise max_length and max_tokens, or choose overlong="truncate", "split" or "drop"',
+        ),
+        (
+            {"max_tokens": 96, "bucket": True},
+            "data.bucket=true needs data.layout=padded",
+            'bucket=True needs layout="padded"',
+        ),
+    ],
+)
+def test_the_loader_spells_its_options_as_its_user_does(
+    store, tmp_path, overrides, under_a_config, in_python
+):
+    config = config_for(store.path, tmp_path)
+    config["data"] |= overrides
+    with pytest.raises(ValueError, match=re.escape(under_a_config)):
+        varlen.train.dry_run(config)
+    with pytest.raises(ValueError, match=re.escape(in_python)):
+        varlen.Loader(store, **overrides)
+
+
 def test_an_exponent_without_a_point_is_a_float_everywhere(tmp_path):
     (tmp_path / "config.yaml").write_text(
         "model: {config: {model_type: llama, rms_norm_eps: 1e-5}}\n"

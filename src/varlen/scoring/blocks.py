@@ -16,8 +16,8 @@ from varlen.data.prepare.catted import lengths_of
 from varlen.data.prepare.inputs.rows import Block, Rows
 from varlen.data.prepare.samples import SampleMaker, Samples
 from varlen.data.prepare.shards import PendingShardWriter
-from varlen.data.prepare.spelling import option
 from varlen.data.prepare.unlabelled import UnlabelledIntake
+from varlen.data.spelling import option
 from varlen.data.store import Store
 from varlen.data.store.columns import ColumnValues
 from varlen.data.store.integrity import Checks

@@ -1,7 +1,8 @@
 """The `data` section: its stores, prepared where files are given, and their loaders."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,8 @@ from varlen.config.checking import Keys
 from varlen.data.loader import Loader
 from varlen.data.loader.mixture import require_mixable
 from varlen.data.prepare import prepare
-from varlen.data.prepare.spelling import options_as_keys
 from varlen.data.remote import Remote, is_url
+from varlen.data.spelling import options_as_keys
 from varlen.data.store import Store
 from varlen.data.store.subset import split
 from varlen.model.families import ALWAYS_LIMITED, FAMILIES
@@ -86,16 +87,12 @@ class Stores:
     def _split(self, config: Config, fraction: float) -> "Stores":
         """A store without weight stays whole, and gives nothing to the held-out data."""
         options = loader_options(config, None)
-        try:
+        with errors_under("data"):
             require_mixable(self.sources)
             for store in self.trained if options.get("verify", True) else ():
                 store._checks.require_all()
-        except ValueError as error:
-            raise ValueError(f"data: {error}") from error
-        try:
+        with errors_under("data.eval_fraction"):
             left, held_out = split(self.trained, fraction, options["seed"])
-        except ValueError as error:
-            raise ValueError(f"data.eval_fraction: {error}") from error
         if isinstance(self.source, Store):
             return Stores(left[0], held_out)
         source = [
@@ -121,6 +118,16 @@ class Stores:
     @property
     def first(self) -> Store:
         return self.all[0]
+
+
+@contextlib.contextmanager
+def errors_under(key: str) -> Iterator[None]:
+    """The loader's errors begin with `key`, and name its options as the config does."""
+    try:
+        with options_as_keys("data"):
+            yield
+    except ValueError as error:
+        raise ValueError(f"{key}: {error}") from error
 
 
 def _place_of_store(given: str | None, out: str, role: str) -> Path | str:
@@ -191,7 +198,7 @@ def make_loaders(
         options.setdefault("layout", "padded")
     fit_to_model(options, model, objective)
     options |= {"rank": world.rank, "world_size": world.size, "device": world.device}
-    try:
+    with errors_under("data"):
         options["share_prefixes"] = shares_prefixes(
             stores.source, model, objective, options, config.train.cuda_graphs
         )
@@ -202,8 +209,6 @@ def make_loaders(
             return loader, None
         options.update(shuffle=False, drop_last=False, weight_schedule=None)
         return loader, Loader(stores.held_out, **options)
-    except ValueError as error:
-        raise ValueError(f"data: {error}") from error
 
 
 def fit_to_model(options: dict[str, Any], model: nn.Module, objective: Objective) -> None:

@@ -16,7 +16,7 @@ from varlen.model.families import ALWAYS_LIMITED
 from varlen.model.loading import is_encoder
 from varlen.model.parts import text_modules
 from varlen.train.auto_classes import CAUSAL_HEAD, LANGUAGE_HEADS, TOKEN_HEAD
-from varlen.train.data import Stores, fit_length, loader_options
+from varlen.train.data import Stores, errors_under, fit_length, loader_options
 from varlen.train.model import Blueprint
 from varlen.train.objective import Objective
 from varlen.train.objective.labels import Classification
@@ -85,10 +85,8 @@ def check_positions(model: nn.Module, loaders: list[Loader | None], rules: Rules
 def _check_room(stores: Stores, given: dict[str, Any]) -> None:
     source = [(stores.source, 1.0)] if isinstance(stores.source, Store) else stores.source
     order = {key: given[key] for key in ("shuffle", "shuffle_shards") if key in given}
-    try:
+    with errors_under("data"):
         require_room([store for store, weight in source if weight], Options(batch_size=1, **order))
-    except ValueError as error:
-        raise ValueError(f"data: {error}") from error
 
 
 def _check_store(
@@ -100,11 +98,9 @@ def _check_store(
     beside: Sequence[tuple[Store, float]] = (),
 ) -> None:
     source = [(store, 1.0), *beside]
-    try:
-        with warnings.catch_warnings(action="ignore"):  # the run's own loaders give them
-            loader = Loader(source, **options, shuffle=False, rank=0, world_size=1, threads=0)
-    except ValueError as error:
-        raise ValueError(f"{key}: {error}") from error
+    # The run's own loaders give the warnings.
+    with errors_under(key), warnings.catch_warnings(action="ignore"):
+        loader = Loader(source, **options, shuffle=False, rank=0, world_size=1, threads=0)
     if isinstance(objective, Classification):
         check_classes(store, key, rules)
     if objective is None or not (store.label_type or objective.auto_class in _WITH_TOKEN_TARGETS):

@@ -14,8 +14,8 @@ from varlen.config import get_dtype, instantiate_dataclass, params
 from varlen.config.checking import Keys, check_keys, check_value
 from varlen.config.document import parse_document, read_document, with_overrides
 from varlen.config.scalars import Unquoted, resolved
-from varlen.data.prepare.spelling import unescape
 from varlen.data.remote import Remote, is_url
+from varlen.data.spelling import unescape
 from varlen.train import registries
 from varlen.train.data import LOADER_KEYS, PREPARE_KEYS
 from varlen.train.registries import look_up
@@ -28,6 +28,12 @@ _SECTIONS = {
     name: cls
     for name, cls in typing.get_type_hints(Config).items()
     if dataclasses.is_dataclass(cls)
+}
+# With how many arguments the trainer passes before the section's keys.
+_REGISTERS = {
+    "objective": (registries.objectives, 0),
+    "optimizer": (registries.optimizers, 1),
+    "schedule": (registries.schedules, 2),
 }
 _FREE_TEXT_KEYS = ("separator", "delimiter", "prompt_template")
 _NAME_KEYS = {key for key, hint in PREPARE_KEYS.hints.items() if hint == str | int | None}
@@ -70,11 +76,7 @@ def load_config(
         for path, value in (kept or {}).items():
             if path.startswith(f"{name}."):
                 section[path.removeprefix(f"{name}.")] = value
-        keys = own[name] | _further_keys(name, section, own[name])
-        # An option of the loader or of `prepare` that is null gets the trainer's default.
-        unset = (LOADER_KEYS | PREPARE_KEYS).hints if name == "data" else {}
-        section = {k: v for k, v in section.items() if resolved(v) is not None or k not in unset}
-        document[name] = check_keys(section, keys, name, elsewhere=paths)
+        document[name] = _checked_section(name, section, own[name], paths)
     out = document.get("train", {}).get("out")
     if out and not is_url(out) and not Path(out, "checkpoints").exists():
         document["train"]["out"] = os.path.expanduser(out)  # noqa: PTH111 (safe for "~word")
@@ -114,6 +116,28 @@ def _fields_of(cls: Any) -> Keys:
     return Keys({f.name: hints[f.name] for f in dataclasses.fields(cls)}, Keys.of(cls).required)
 
 
+def _checked_section(
+    name: str, section: dict[str, Any], own: Keys, paths: list[str]
+) -> dict[str, Any]:
+    """A key that is null gets its default, unless null is a value of its type."""
+    nulls = {key for key, value in section.items() if resolved(value) is None}
+    section = _without(section, filter(own.refuses_null, nulls))
+    further = _further_keys(name, section, own)
+    if name == "data":  # The trainer has its own defaults for the loader and for `prepare`.
+        unset = nulls & further.hints.keys()
+    else:
+        unset = set(filter(further.refuses_null, nulls))
+    keys = own | further
+    if (unknown := nulls - keys.hints.keys()) and name in _REGISTERS and not keys.takes_any:
+        unset |= unknown & _keys_of_any(name).hints.keys()  # An override may name another function.
+    return check_keys(_without(section, unset - own.hints.keys()), keys, name, elsewhere=paths)
+
+
+def _without(section: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    left_out = set(keys)
+    return {key: value for key, value in section.items() if key not in left_out}
+
+
 def _further_keys(name: str, section: Mapping[str, Any], own: Keys) -> Keys:
     """The keys of the function that a section names, or stands for."""
     if name == "data":
@@ -122,17 +146,19 @@ def _further_keys(name: str, section: Mapping[str, Any], own: Keys) -> Keys:
         return Keys({})
     default = getattr(_SECTIONS[name], "name", None)
     chosen = check_value(section.get("name", default), own.hints["name"], f"{name}.name")
-    if name == "optimizer":
-        return Keys.of(look_up(registries.optimizers, chosen, "optimizer.name"), skip=1)
-    if name == "objective":
-        if chosen is not None:
-            return Keys.of(look_up(registries.objectives, chosen, "objective.name"))
-        # Which of them it is will follow from the data.
-        each = (Keys.of(registries.objectives.get(one)) for one in registries.objectives)
-        return dataclasses.replace(functools.reduce(operator.or_, each), required=frozenset())
-    if name == "schedule":
-        return Keys.of(look_up(registries.schedules, chosen, "schedule.name"), skip=2)
-    return model_keys(chosen)
+    if name == "model":
+        return model_keys(chosen)
+    if chosen is None:  # Which objective it is will follow from the data.
+        return _keys_of_any(name)
+    register, passed = _REGISTERS[name]
+    return Keys.of(look_up(register, chosen, f"{name}.name"), skip=passed)
+
+
+def _keys_of_any(name: str) -> Keys:
+    """Those of all the functions that a section can name."""
+    register, passed = _REGISTERS[name]
+    each = (Keys.of(register.get(one), skip=passed) for one in register._known())
+    return dataclasses.replace(functools.reduce(operator.or_, each), required=frozenset())
 
 
 @contextlib.contextmanager

@@ -123,7 +123,7 @@ def prepare(
 
 
 def with_escapes_read(flags: dict[str, Any]) -> dict[str, Any]:
-    from varlen.data.prepare.spelling import unescape
+    from varlen.data.spelling import unescape
 
     names = ("separator", "delimiter", "prompt_template")
     return flags | {name: flags[name] and unescape(flags[name]) for name in names}

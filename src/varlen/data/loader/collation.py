@@ -4,9 +4,10 @@ import warnings
 
 from varlen import _core
 from varlen.data.loader.columns import BatchColumns
-from varlen.data.loader.mixture import Mixture
+from varlen.data.loader.mixture import Mixture, overlong_advice
 from varlen.data.loader.options import Options
 from varlen.data.loader.planner import Planner
+from varlen.data.spelling import argument
 from varlen.data.store import Store
 from varlen.data.store.kinds import KINDS
 
@@ -67,9 +68,9 @@ def warn_of_padding_rows(mixture: Mixture, options: Options) -> None:
     is_filled = options.padded and options.fixed_shapes and not options.drop_last
     if has_floats and is_filled and options.mlm_probability is None:
         warnings.warn(
-            f"fixed_shapes=True fills a short batch with rows labelled -100, which {loss} "
-            "does not ignore. Take the loss over the first len(batch.sample_ids) rows, or set "
-            "drop_last=True",
+            f"{argument('fixed_shapes', True)} fills a short batch with rows labelled -100, which "
+            f"{loss} does not ignore. Take the loss over the first len(batch.sample_ids) rows, or "
+            f"set {argument('drop_last', True)}",
             stacklevel=3,
         )
 
@@ -93,10 +94,10 @@ def warn_of_truncation(mixture: Mixture, options: Options) -> None:
             continue
         found = _core.survey_truncation(store._native, options.limits, limit, first_target)
         cut = f"truncating to {limit:,} tokens"
-        advice = 'Raise max_length, or choose overlong="drop" or "split"'
+        advice = overlong_advice("drop", "split")
         if store._is_grouped:
             cut = "truncation"
-            advice = 'Raise max_length and max_tokens, or choose overlong="drop"'
+            advice = overlong_advice("drop")
         no_loss = "a sequence that has no loss token" if store._is_grouped else "no loss token"
         for count, what in (
             (found.without_loss, f"{no_loss}: their prompt alone fills max_length"),

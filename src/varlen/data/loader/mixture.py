@@ -12,6 +12,7 @@ import numpy as np
 
 from varlen import _core
 from varlen.data.loader.options import Options, integer
+from varlen.data.spelling import argument
 from varlen.data.store import Store
 from varlen.data.store.rows import is_dataset
 
@@ -56,9 +57,8 @@ class Mixture:
             part.draws = draws
         self.draws = sum(part.draws for part in self.parts)
         if self.draws > 2**60:
-            raise ValueError(
-                'the weights are too uneven for exhausted="repeat": no epoch could end'
-            )
+            repeating = argument("exhausted", "repeat")
+            raise ValueError(f"the weights are too uneven for {repeating}: no epoch could end")
         passes = [
             (Fraction(part.draws, len(part.store)), part) for part in self.parts if part.share
         ]
@@ -155,6 +155,11 @@ def _open(samples: Any) -> Store:
     return Store.from_rows(samples) if _are_rows(samples) else Store(samples)
 
 
+def overlong_advice(*policies: str) -> str:
+    limits = f"{argument('max_length')} and {argument('max_tokens')}"
+    return f"Raise {limits}, or choose {argument('overlong', *policies)}"
+
+
 def _measure(store: Store, share: Fraction, options: Options) -> Part:
     limit = options.length_limit
     part = Part(store, share, store.num_tokens, len(store), overlong=0)
@@ -168,8 +173,7 @@ def _measure(store: Store, share: Fraction, options: Options) -> Part:
             raise ValueError(
                 f"{part.overlong:,} of the {len(store):,} samples in {store.path} "
                 f"{'is' if part.overlong == 1 else 'are'} longer than {limit:,} tokens (the "
-                f"longest has {store.longest:,}). Raise max_length and max_tokens, or choose "
-                'overlong="truncate", "split" or "drop"'
+                f"longest has {store.longest:,}). {overlong_advice('truncate', 'split', 'drop')}"
             )
         if options.overlong == "split":
             part.pieces += int((lengths - 1) // limit @ counts)
@@ -187,8 +191,10 @@ def _measure(store: Store, share: Fraction, options: Options) -> Part:
 def _measure_groups(part: Part, options: Options) -> None:
     store, limit = part.store, options.length_limit
     if options.overlong == "split" or options.fixed_shapes:
-        option = "fixed_shapes=True" if options.fixed_shapes else 'overlong="split"'
-        raise ValueError(f"{option} needs samples of one sequence, and {store.path} has several")
+        given = ("fixed_shapes", True) if options.fixed_shapes else ("overlong", "split")
+        raise ValueError(
+            f"{argument(*given)} needs samples of one sequence, and {store.path} has several"
+        )
     totals = _core.total_groups(store._native, options.limits, limit)
     part.overlong = totals.overlong
     if part.overlong and options.overlong == "error":
@@ -196,8 +202,7 @@ def _measure_groups(part: Part, options: Options) -> None:
         raise ValueError(
             f"{part.overlong:,} of the {len(store):,} samples in {store.path} "
             f"{'is' if part.overlong == 1 else 'are'} too long: a sequence is over {limit:,} "
-            f"tokens{together * bool(options.max_tokens)}. Raise max_length and max_tokens, or "
-            'choose overlong="truncate" or "drop"'
+            f"tokens{together * bool(options.max_tokens)}. {overlong_advice('truncate', 'drop')}"
         )
     if totals.unfit and options.overlong == "truncate":
         raise ValueError(

@@ -5,6 +5,7 @@ import numbers
 from typing import Literal, get_args
 
 from varlen import _core
+from varlen.data.spelling import argument
 
 Layout = Literal["flat", "padded"]
 Overlong = Literal["error", "truncate", "split", "drop"]
@@ -57,7 +58,7 @@ class Options:
         else:
             self._check_flat()
         if self.share_prefixes and (cause := self._why_not_shared()):
-            raise ValueError(f"share_prefixes=True {cause}")
+            raise ValueError(f"{argument('share_prefixes', True)} {cause}")
         if self.bucket is None:
             self.bucket = self.padded and self.shuffle and not self.fixed_shapes
 
@@ -99,20 +100,23 @@ class Options:
             )
 
     def _check_flat(self) -> None:
+        needs = f"needs {argument('layout', 'padded')}"
         if self.bucket:
             raise ValueError(
-                'bucket=True needs layout="padded": a flat batch has no padding to save'
+                f"{argument('bucket', True)} {needs}: a flat batch has no padding to save"
             )
         if self.padding_side == "left":
-            raise ValueError('padding_side="left" needs layout="padded"')
+            raise ValueError(f"{argument('padding_side', 'left')} {needs}")
         if self.fixed_shapes and not self.max_tokens:
-            raise ValueError("fixed_shapes=True with the flat layout needs max_tokens")
+            fixed = argument("fixed_shapes", True)
+            raise ValueError(f"{fixed} with the flat layout needs {argument('max_tokens')}")
 
     def _why_not_shared(self) -> str | None:
         if self.padded:
-            return 'needs layout="flat"'
+            return f"needs {argument('layout', 'flat')}"
         if self.fixed_shapes:
-            return "does not go with fixed_shapes=True: a batch's tokens would have no bound"
+            fixed = argument("fixed_shapes", True)
+            return f"does not go with {fixed}: a batch's tokens would have no bound"
         if self.mlm_probability is not None:
             return "needs a causal model, and mlm_probability is for one that sees both ways"
         return None

@@ -16,7 +16,7 @@ from varlen.data.prepare.inputs.rows import Rows
 from varlen.data.prepare.labels import Examples
 from varlen.data.prepare.options import LabelOptions, PrepareOptions
 from varlen.data.prepare.side_columns import SideColumn
-from varlen.data.prepare.spelling import option
+from varlen.data.spelling import option
 from varlen.data.store.kinds import NO_LOSS
 from varlen.data.store.manifest import Classes
 

@@ -11,7 +11,7 @@ from varlen.data.prepare import columns as names
 from varlen.data.prepare.columns import ABSENT, InputRow, find, fold
 from varlen.data.prepare.inputs import list_cells
 from varlen.data.prepare.options import ANSWERED_KINDS, Columns, ways_to_read
-from varlen.data.prepare.spelling import option
+from varlen.data.spelling import option
 
 _PREFERENCE = re.compile(r"(\w+_)?(chosen|rejected)(_\w+)?")
 _MEDIA = re.compile(

@@ -17,7 +17,6 @@ from varlen.data.prepare.prompts import PARAGRAPH
 from varlen.data.prepare.reporter import Reporter
 from varlen.data.prepare.samples import SampleMaker
 from varlen.data.prepare.sequences import SequenceMaker
-from varlen.data.prepare.spelling import option
 from varlen.data.prepare.tokenizer.chat import ChatRenderer
 from varlen.data.prepare.tokenizer.chat_messages import ChatColumns
 from varlen.data.prepare.tokenizer.chat_outline import shape_of
@@ -26,6 +25,7 @@ from varlen.data.prepare.tokenizer.encoder import Encoder
 from varlen.data.prepare.tokenizer.resolve import ResolvedTokenizer, resolve
 from varlen.data.prepare.training_format import TrainingFormat
 from varlen.data.prepare.units import Unit, usable_cores
+from varlen.data.spelling import option
 from varlen.data.store.printing import printable
 
 # Less is rendered sooner than a process starts.

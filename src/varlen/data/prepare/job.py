@@ -18,11 +18,11 @@ from varlen.data.prepare.publish import Draft
 from varlen.data.prepare.remote_destination import RemoteFolder
 from varlen.data.prepare.reporter import Reporter
 from varlen.data.prepare.shards import Record
-from varlen.data.prepare.spelling import option
 from varlen.data.prepare.tokenizer.encoder import BackendMismatch
 from varlen.data.prepare.training_format import format_of
 from varlen.data.prepare.units import UnitRunner
 from varlen.data.remote import Remote
+from varlen.data.spelling import option
 from varlen.data.store import Store, manifest
 from varlen.data.store.manifest import Manifest, Provenance, hash_of
 

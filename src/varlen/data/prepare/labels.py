@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from varlen.data.prepare.inputs.remote_path import AnyPath
 from varlen.data.prepare.inputs.rows import Rows
 from varlen.data.prepare.options import LabelOptions
-from varlen.data.prepare.spelling import option
+from varlen.data.spelling import option
 from varlen.data.store.manifest import LabelType
 
 SCHEMA = pa.schema([("label", pa.large_string())])

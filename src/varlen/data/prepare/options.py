@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, get_args
 
-from varlen.data.prepare.spelling import option
 from varlen.data.remote import is_url
+from varlen.data.spelling import option
 from varlen.data.store import Store
 from varlen.data.store.kinds import Kind
 from varlen.data.store.manifest import LabelType

@@ -6,7 +6,7 @@ from string import Formatter
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from varlen.data.prepare.spelling import option
+from varlen.data.spelling import option
 
 TEMPLATE_ROLE = "template"  # With a space and a column's name, the role of that column.
 PARAGRAPH = "\n\n"

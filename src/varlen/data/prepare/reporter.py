@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from varlen.data.prepare.spelling import option
 from varlen.data.remote import Remote
+from varlen.data.spelling import option
 from varlen.data.store import Store, manifest
 from varlen.data.store.printing import account_lines, columns_of, counted, describe, printable
 

@@ -21,7 +21,7 @@ from varlen.data.prepare.inputs.rows import Rows
 from varlen.data.prepare.intake import Intake, Request
 from varlen.data.prepare.options import Columns, LabelOptions
 from varlen.data.prepare.reporter import Reporter
-from varlen.data.prepare.spelling import option
+from varlen.data.spelling import option
 from varlen.data.store.kinds import Kind
 
 ANSWERS = ("label", "tags", "rewards")  # The roles that are not read.

@@ -21,7 +21,7 @@ from varlen.data.prepare.inputs.remote_path import AnyPath
 from varlen.data.prepare.inputs.rows import Block, Fields, Rows
 from varlen.data.prepare.inputs.text_files import Bytes, Parsed, TextFile, newline_of
 from varlen.data.prepare.options import Reading
-from varlen.data.prepare.spelling import option
+from varlen.data.spelling import option
 from varlen.data.store.printing import counted
 
 _UNIVERSAL = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")

@@ -16,7 +16,7 @@ from varlen.data.prepare.inputs.rows import MAX_ROW_BYTES, Block, Fields, Rows
 from varlen.data.prepare.inputs.text_files import Bytes, Parsed, TextFile
 from varlen.data.prepare.inputs.text_stream import HEAD_BYTES
 from varlen.data.prepare.options import Reading
-from varlen.data.prepare.spelling import option
+from varlen.data.spelling import option
 
 _TOTAL = re.compile(
     r"((grand |sub-?)?totals?|total général|totale|totaal|sum(me)?|gesamt(summe|ergebnis)?|итого"

@@ -26,8 +26,8 @@ from varlen.data.prepare.inputs.text_stream import TextStream
 from varlen.data.prepare.inputs.whole_files import WholeFiles
 from varlen.data.prepare.inputs.workbook import Sheet
 from varlen.data.prepare.options import Format, Reading
-from varlen.data.prepare.spelling import option
 from varlen.data.remote import Remote, RemoteError
+from varlen.data.spelling import option
 
 # Each shard is a memory map, of which Linux allows a process some 65,000.
 _MOST_UNITS = 4096

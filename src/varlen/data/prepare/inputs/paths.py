@@ -13,8 +13,8 @@ from typing import Any
 
 from varlen.data.prepare.inputs.remote_path import AnyPath, Fetcher, RemotePath
 from varlen.data.prepare.options import Format, Reading
-from varlen.data.prepare.spelling import option
 from varlen.data.remote import Remote, RemoteError, RemoteNotFoundError, is_url
+from varlen.data.spelling import option
 from varlen.data.store import manifest
 from varlen.data.store.printing import counted
 

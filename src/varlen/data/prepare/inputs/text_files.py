@@ -21,7 +21,7 @@ from varlen.data.prepare.inputs.remote_path import AnyPath
 from varlen.data.prepare.inputs.rows import MAX_ROW_BYTES, TOO_LARGE, Block, Fields, Rows
 from varlen.data.prepare.inputs.text_stream import HEAD_BYTES, TextStream
 from varlen.data.prepare.options import Reading
-from varlen.data.prepare.spelling import option
+from varlen.data.spelling import option
 
 CUT_SHORT = "the compressed file is cut short, so the rows from here on are lost"
 _MOST_WAITING = 16

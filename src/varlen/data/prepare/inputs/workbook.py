@@ -21,7 +21,7 @@ from varlen.data.prepare.inputs.csv_header import Header, records_in
 from varlen.data.prepare.inputs.file_part import FilePart
 from varlen.data.prepare.inputs.text_stream import TextStream
 from varlen.data.prepare.options import Reading
-from varlen.data.prepare.spelling import option
+from varlen.data.spelling import option
 
 
 def _as_typed(cell: object) -> str:

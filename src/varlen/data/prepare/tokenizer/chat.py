@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from varlen import _core
 from varlen.data.prepare.account import InputUse, unused
-from varlen.data.prepare.spelling import option
 from varlen.data.prepare.tokenizer.chat_loss import LossLayout, carried_over, loss_spans
 from varlen.data.prepare.tokenizer.chat_marks import Marker, tag_marks
 from varlen.data.prepare.tokenizer.chat_messages import Chat, ChatColumns, chat_of
@@ -26,6 +25,7 @@ from varlen.data.prepare.tokenizer.chat_template import (
 from varlen.data.prepare.tokenizer.chat_turns import TurnFinder, any_of
 from varlen.data.prepare.tokenizer.encoder import Encoder
 from varlen.data.prepare.tokenizer.resolve import ResolvedTokenizer
+from varlen.data.spelling import option
 
 _CALLS_LEFT_OUT = unused("text", "tool calls", "the template leaves it out")
 

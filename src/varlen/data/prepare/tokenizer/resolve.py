@@ -19,9 +19,9 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from varlen.data.prepare.spelling import option
 from varlen.data.prepare.tokenizer.frame import Frame
 from varlen.data.remote import Remote, at_once, is_url
+from varlen.data.spelling import option
 from varlen.data.store.manifest import TokenizerFacts, checksum, hash_of
 from varlen.data.store.tokenizer_files import TokenizerFiles
 

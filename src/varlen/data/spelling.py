@@ -1,4 +1,4 @@
-"""How messages name an option: as a flag of `varlen prepare`, or as a key of a config."""
+"""How messages name an option: as a flag, as an argument in Python, or as a key of a config."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +14,19 @@ def option(name: str, value: str | bool | None = None) -> str:
         return key if value is None else f"{key}={'true' if value is True else value}"
     flag = f"--{name.replace('_', '-')}"
     return f"{flag} {value}" if isinstance(value, str) else flag
+
+
+def argument(name: str, *values: str | bool) -> str:
+    """`overlong="drop" or "split"`, or `data.overlong=drop or split`."""
+    section = _section.get()
+    key = name if section is None else f"{section}.{name}"
+    if not values:
+        return key
+    *others, last = (
+        str(value).lower() if section else f'"{value}"' if isinstance(value, str) else str(value)
+        for value in values
+    )
+    return f"{key}={', '.join(others)} or {last}" if others else f"{key}={last}"
 
 
 @contextmanager
