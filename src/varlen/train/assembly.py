@@ -162,6 +162,11 @@ def assemble(
     else:
         known = Blueprint(None, built.objective) if refusal_of(model) else built
         world.on_rank_zero(lambda: check_data(config, stores, known, rules))
+    if built.objective._masks_tokens and getattr(built.config, "is_encoder_decoder", False):
+        display.say(
+            "warning: this is no sequence-to-sequence training, which varlen lacks. With "
+            f"{built.objective._name}, the encoder reads all of a sample, also its completion"
+        )
     tell_of_unused_columns(stores.all, built.objective, rules)
     tokenizer = start.adapter.tokenizer if start.adapter else source_of_weights(section, model)
     save_tokenizer = check_vocabulary(tokenizer, stores, model, world, rules)

@@ -44,7 +44,7 @@ class OwnForward:
         flat = self._transformer is not None and "cu_seq_lens_q" in inputs
         with self._kept_apart(inputs) if flat else contextlib.nullcontext():
             given = {"labels": labels} if self.has_loss else {}
-            output = self.model(**inputs, **given, **self._keywords)
+            output = self._forward(inputs | given)
         if torch.is_tensor(_field(output, "aux_loss")):
             self._refuse_router_loss()
         if isinstance(output, Tensor | tuple | list):
@@ -69,6 +69,17 @@ class OwnForward:
                 f"model: the loss of {self._name} does not shift its labels, so it would learn to "
                 "repeat each token and not to predict the next"
             )
+
+    def _forward(self, inputs: dict[str, Any]) -> Any:
+        try:
+            return self.model(**inputs, **self._keywords)
+        except (ValueError, AttributeError) as error:
+            if self._transformer is None or not self._transformer.config.is_encoder_decoder:
+                raise
+            raise ValueError(
+                f"model: {type(self._transformer).__name__} is an encoder-decoder, and varlen "
+                f"makes no inputs for a decoder. Given only {', '.join(inputs)}, it says: {error}"
+            ) from error
 
     def _check_methods(self, batch: Any) -> None:
         mask = batch.get("attention_mask")
