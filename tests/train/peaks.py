@@ -25,7 +25,7 @@ def measured(source):
         per_step = config.data.options["batches_per_step"]
         loader, _ = make_loaders(config, parts.stores, model, objective, world, per_step, None)
         learner = Learner(model, objective, config.optimizer, config.train, world)
-        first, second = itertools.islice(endless_steps(learner.feed(loader)), 2)
+        (_, first), (_, second) = itertools.islice(endless_steps(learner.feed(loader)), 2)
         learner.step(1, first)  # makes the optimizer's state
         weights = _bytes([*model.parameters(), *learner.weights.masters.values()])
         state = _bytes(t for each in learner.optimizer.state.values() for t in each.values())

@@ -93,6 +93,15 @@ def test_the_reference_of_a_new_run_has_the_weights_that_it_starts_from(
     assert run(config, ["train.steps=3"], progress=False).step == 3
 
 
+def test_a_reference_is_computed_when_a_change_leaves_its_epoch_no_step(make_store, tmp_path):
+    pairs = make_store(12, prompt="prompt", chosen="text", rejected="kind")
+    config = config_for(pairs.path, tmp_path, steps=5)
+    config["data"] |= {"max_tokens": None, "batches_per_step": 1, "drop_last": True}
+    run(config, ["data.batch_size=3", "train.stop_after=3"], progress=False)
+    run(config, ["data.batch_size=6", "train.change_course=true"], progress=False)
+    assert column(tmp_path, "epoch") == [0, 0, 0, 1, 1]
+
+
 def test_what_a_change_cannot_do_is_refused(store, other, tmp_path):
     config = config_for(store.path, tmp_path, steps=None)
     with pytest.raises(ValueError, match=r"data.weight_schedule: needs a mixture"):

@@ -57,6 +57,11 @@ def test_it_foretells_the_run_and_leaves_all_files_alone(from_files, tmp_path, c
     assert "has a checkpoint to resume from" in capsys.readouterr().err
 
 
+def test_a_refusal_names_the_key_of_the_files(from_files):
+    with pytest.raises(ValueError, match=r"samples in \S+/data\.files are longer than 8 tokens"):
+        dry_run(from_files, ["data.max_tokens=8"])
+
+
 def test_the_command(from_files, tmp_path, cli, monkeypatch):
     config = jobs.write_config(tmp_path, from_files)
     monkeypatch.setenv("WORLD_SIZE", "2")

@@ -215,6 +215,14 @@ def test_a_warmup_longer_than_the_run_gets_a_notice(store, tmp_path, capsys):
     assert max(column(out, "lr")) == 0.25 * config["optimizer"]["lr"]
 
 
+def test_a_decay_that_rises_gets_a_notice(store, tmp_path, capsys):
+    config = config_for(store.path, tmp_path)
+    dry_run(config, ["schedule.final_ratio=1"])
+    assert "final_ratio" not in capsys.readouterr().err
+    dry_run(config, ["schedule.final_ratio=10"])
+    assert "does not decay, but rises toward 10 times optimizer.lr" in capsys.readouterr().err
+
+
 def test_a_users_own_muon_and_wsd_win_and_get_the_usual_groups(store, tmp_path):
     seen = []
 

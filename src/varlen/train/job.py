@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from varlen.data.loader import Loader
-from varlen.data.loader.planner import shared_share
 from varlen.data.prepare import prepare
 from varlen.data.remote import Remote
 from varlen.data.store import Store
@@ -25,9 +23,8 @@ from varlen.train.checkpoint import (
     learner_state,
     restore_weights,
 )
-from varlen.train.course import place_loader, start_weights
-from varlen.train.data import Stores, make_loaders
-from varlen.train.data_checks import check_positions
+from varlen.train.course import start_weights
+from varlen.train.data import Stores
 from varlen.train.display import Display
 from varlen.train.export import SaveRest, export_model, try_export
 from varlen.train.learner import Learner
@@ -47,11 +44,12 @@ from varlen.train.resuming import (
     settings_of,
 )
 from varlen.train.rules import REVISION, Rules
+from varlen.train.run_batches import RunBatches
 from varlen.train.run_folder import RunFolder
 from varlen.train.samples import Sampler
 from varlen.train.sections import Config
 from varlen.train.settings import ConfigSource, load_config, read_config
-from varlen.train.steps import endless_steps, steps_of, tell_of_idle_ranks, tell_of_long_warmup
+from varlen.train.steps import endless_steps, steps_of
 from varlen.train.tracking import Trackers, require_clients
 from varlen.train.world import World, join_world
 
@@ -131,24 +129,13 @@ class _TrainingJob:
         config, world, display, checkpoint = self.config, self.world, self.display, self.checkpoint
         parts = assemble(config, checkpoint, self._make_store, world, display, self.rules)
         model, objective = parts.model, parts.objective
-        # The step must hold the same samples as before, also on another number of ranks.
-        batches_per_step = config.data.options.get("batches_per_step") or (
-            checkpoint.state["batches_per_step"] if checkpoint else world.size
-        )
-        began = checkpoint.state["loader"]["options"] if checkpoint else None
-        loader, held_out = make_loaders(
-            config, parts.stores, model, objective, world, batches_per_step, began
-        )
-        _tell_of_batches(loader, config, display)
+        planned = RunBatches.of(parts, checkpoint, world, world.size, display)
+        loader, held_out, steps = planned.loader, planned.held_out, planned.steps
         split_of = _tell_of_split(parts.stores, display)
         best = self._best(parts.stores)
         sampler = None
         if held_out is not None and config.train.samples:
             sampler = Sampler(config.train, model, objective, held_out, display.say)
-        check_positions(model, [loader, held_out], self.rules)
-        steps = place_loader(config, checkpoint, loader, display)
-        tell_of_long_warmup(config.schedule, steps, display.say)
-        tell_of_idle_ranks(batches_per_step, world.size, display.say)
         start = world.on_rank_zero(lambda: digest_of(model)) if objective.needs_reference else None
         learner = Learner(
             model, objective, config.optimizer, config.train, world, self.rules.are_former
@@ -186,7 +173,7 @@ class _TrainingJob:
             tensors, values = learner_state(learner)
             state = {
                 "loader": loader.state_dict(),
-                "batches_per_step": batches_per_step,
+                "batches_per_step": planned.per_step,
                 "steps": steps,
                 "learner": values,
                 "settings": settings_of(config),
@@ -279,8 +266,10 @@ class _TrainingJob:
             "the weights that the run began with, from which they are computed"
         )
         ahead, tokens = copy.copy(loader), loader._mixture.tokens
-        stream = steps_of(ahead) if steps is None else islice(endless_steps(ahead), steps)
-        if steps is not None:
+        if steps is None:
+            stream = steps_of(ahead)
+        else:
+            stream = (batches for _, batches in islice(endless_steps(ahead), steps))
             tokens = min(tokens, tokens * steps // max(loader.steps_per_epoch, 1))
         with self.display.working("the reference's log-probabilities", tokens) as advance:
             referenced.compute(learner, stream, advance, refusal if began_with != start else None)
@@ -301,17 +290,6 @@ class _TrainingJob:
         if isinstance(path, Path):
             world.on_rank_zero(lambda: self.folder.use(path))
         return store
-
-
-def _tell_of_batches(loader: Loader, config: Config, display: Display) -> None:
-    if loader._options.share_prefixes:
-        percent = math.floor(100 * shared_share(loader._planner))
-        display.say(f"sharing prefixes saves at least {percent}% of the tokens")
-    if loader.overlong_samples and "overlong" not in config.data.options:
-        display.say(
-            f"{counted(loader.overlong_samples, 'sample')} will be cut to "
-            f"{loader._options.length_limit:,} tokens, as sentence-transformers cuts them"
-        )
 
 
 def _tell_of_split(stores: Stores, display: Display) -> list[str] | None:

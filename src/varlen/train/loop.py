@@ -103,12 +103,15 @@ class Loop:
         return self.best is not None and self.best.is_out_of_patience
 
     def _step(
-        self, step: int, stream: Iterator[list[Any]], request: StopRequest, check: GradientCheck
+        self,
+        step: int,
+        stream: Iterator[tuple[int, list[Any]]],
+        request: StopRequest,
+        check: GradientCheck,
     ) -> bool:
         """Whether any rank was asked to stop, or has failed to write a checkpoint."""
         started = time.perf_counter()
-        epoch = self.loader.epoch
-        batches = next(stream)
+        epoch, batches = next(stream)
         factor = lr_factor(self.config.schedule, step, self.steps)
         with check.watching(step):
             totals = self.learner.step(

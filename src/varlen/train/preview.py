@@ -21,18 +21,15 @@ from varlen.train.assembly import Assembly, assemble
 from varlen.train.auto_classes import LANGUAGE_HEADS
 from varlen.train.base_weights import BaseWeights
 from varlen.train.checkpoint.folder import has_checkpoint
-from varlen.train.course import place_loader
-from varlen.train.data import make_loaders
-from varlen.train.data_checks import check_positions
 from varlen.train.display import Display
 from varlen.train.memory import Memory, RankLoad, estimate_memory
 from varlen.train.patchable import refusal_of
 from varlen.train.placed import dtype_name_of
 from varlen.train.places import out_of
 from varlen.train.rules import REVISION, Rules
+from varlen.train.run_batches import RunBatches
 from varlen.train.sections import Config
 from varlen.train.settings import ConfigSource, load_config
-from varlen.train.steps import tell_of_idle_ranks, tell_of_long_warmup
 from varlen.train.tracking import require_clients
 from varlen.train.world import World
 
@@ -110,18 +107,14 @@ def _planned(config: Config, ranks: int, display: Display) -> DryRun:
     world, rules = World(torch.device("cpu")), Rules(REVISION, display.say)
 
     def make_store(key: str, path: Path | str, options: dict[str, Any]) -> Store:
-        # Not into `path`, which may be a `data.store` elsewhere.
-        return prepare(getattr(config.data, key), Path(config.train.out, key), **options)
+        # Not into `path`, which may be a `data.store` elsewhere. Messages show this name.
+        own = Path(config.train.out, f"data.{key}")
+        return prepare(getattr(config.data, key), own, **options)
 
     parts = assemble(config, None, make_store, world, display, rules, values=False)
     model, stores = parts.model, parts.stores
-    per_step = config.data.options.get("batches_per_step") or ranks
-    loader, held_out = make_loaders(config, stores, model, parts.objective, world, per_step, None)
-    check_positions(model, [loader, held_out], rules)
-    steps = place_loader(config, None, loader, display)
-    tell_of_long_warmup(config.schedule, steps, display.say)
-    tell_of_idle_ranks(per_step, ranks, display.say)
-    load = _load_of(loader, parts, -(-per_step // ranks))
+    planned = RunBatches.of(parts, None, world, ranks, display)
+    load = _load_of(planned.loader, parts, -(-planned.per_step // ranks))
     memory = estimate_memory(model, config, ranks, load, display.say)
     left_out = set(BaseWeights.of(model).names)
     saved = sum(p.numel() for name, p in model.named_parameters() if name not in left_out)
@@ -132,8 +125,8 @@ def _planned(config: Config, ranks: int, display: Display) -> DryRun:
         sample=inspection.sample_of(stores.trained[0], 0),
         samples=sum(map(len, stores.trained)),
         held_out_samples=len(stores.held_out or ()),
-        steps=steps,
-        batches_per_step=per_step,
+        steps=planned.steps,
+        batches_per_step=planned.per_step,
         batch_tokens=load.tokens,
         parameters=sum(p.numel() for p in model.parameters()),
         trainable_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),

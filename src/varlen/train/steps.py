@@ -1,11 +1,10 @@
 """A loader's batches, step by step."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from varlen.data.store.printing import counted
-from varlen.train.sections import ScheduleSection, TrainSection
+from varlen.train.sections import TrainSection
 
 
 def steps_of(loader: Iterable[Any]) -> Iterator[list[Any]]:
@@ -18,14 +17,15 @@ def steps_of(loader: Iterable[Any]) -> Iterator[list[Any]]:
             batches = []
 
 
-def endless_steps(loader: Iterable[Any]) -> Iterator[list[Any]]:
+def endless_steps(loader: Any) -> Iterator[tuple[int, list[Any]]]:
+    """Each step's epoch and batches."""
     # A state saved at the very end of an epoch may leave one empty pass, but never two.
     empty_passes = 0
     while empty_passes < 2:
-        empty_passes += 1
+        empty_passes, epoch = empty_passes + 1, loader.epoch
         for batches in steps_of(loader):
             empty_passes = 0
-            yield batches
+            yield epoch, batches
     raise ValueError("data: an epoch has no steps")
 
 
@@ -54,19 +54,3 @@ def count_steps_left(train: TrainSection, resumed: Any, unused: Any) -> int:
             left -= math.floor(round(unused.steps_per_epoch * beyond, 6))
         steps += max(left, 0)
     return steps
-
-
-def tell_of_long_warmup(schedule: ScheduleSection, steps: int, say: Callable[[str], None]) -> None:
-    if (warmup := schedule.warmup_steps or 0) > steps:
-        say(
-            f"schedule.warmup_steps is {warmup:,}, but the run has {counted(steps, 'step')}: the "
-            f"learning rate rises to only {100 * steps / warmup:.3g}% of optimizer.lr"
-        )
-
-
-def tell_of_idle_ranks(batches_per_step: int, ranks: int, say: Callable[[str], None]) -> None:
-    if idle := -batches_per_step % ranks:
-        say(
-            f"data.batches_per_step is {batches_per_step:,}, which is no multiple of the {ranks:,} "
-            f"ranks: in every step, {idle:,} of them will idle for one batch"
-        )

@@ -113,6 +113,13 @@ def test_the_order_by_shards(stores, monkeypatch, seed):
     assert alone == together
 
 
+def test_the_plan_lists_the_shards_ahead_in_their_order_however_many(tmp_path):
+    store = cut_into(token_store(tmp_path / "store", [1] * 3000), [2] * 1500)
+    loader = Loader(store, batch_size=2, shuffle_shards=1)
+    ahead = loader._planner.plan(1, 0).shards_ahead(0, 0)
+    assert ahead == [int(batch.sample_ids[0]) // 2 for batch in loader]
+
+
 def test_shards_meet_other_shards_in_each_epoch_and_are_mixed(stores):
     loader = Loader(cut_into(stores[0], [10] * 16), batch_size=40, shuffle_shards=4)
     epochs = [[[i // 10 for i in b.sample_ids.tolist()] for b in loader] for _ in range(30)]
