@@ -37,8 +37,8 @@ def test_a_head_that_needs_no_decoder_inputs_equals_the_plain_loop(
 @pytest.mark.parametrize(
     ("model", "columns", "cause"),
     [
-        (T5, {"text_pair": "prompt"}, "T5Model is an encoder-decoder, and varlen makes no inputs"),
-        (BART, {"label": "kind", "eos": False}, "Given only input_ids, .* it says: .*<eos>"),
+        (T5, {"text_pair": "prompt"}, "T5Model refuses .* It is an encoder-decoder, which"),
+        (BART, {"label": "kind", "eos": False}, "refuses a batch of input_ids, .*: Each .*<eos>"),
     ],
 )
 def test_a_failing_call_names_the_cause(model, columns, cause, make_store, tmp_path):

@@ -222,6 +222,13 @@ def test_a_decay_that_rises_gets_a_notice(store, tmp_path, capsys):
     dry_run(config, ["schedule.final_ratio=10"])
     assert "does not decay, but rises toward 10 times optimizer.lr" in capsys.readouterr().err
 
+    @schedules.register("down_by")
+    def down_by(step, steps, final_ratio: float):
+        return final_ratio ** (-step / steps)
+
+    dry_run(config, ["schedule.name=down_by", "schedule.final_ratio=10"])
+    assert "final_ratio" not in capsys.readouterr().err
+
 
 def test_a_users_own_muon_and_wsd_win_and_get_the_usual_groups(store, tmp_path):
     seen = []

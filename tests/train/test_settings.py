@@ -151,27 +151,25 @@ PLAIN = {"model": {"name": "m"}, "data": {"store": "s"}}
 
 
 @pytest.mark.parametrize(
-    "given",
+    ("name", "given", "other"),
     [
-        {"optimizer": {"name": "sgd", "lr": 0.5, "momentum": 0.9}},
-        {"optimizer": {"betas": [0.5, 0.5]}},
-        {"schedule": {"name": "wsd", "decay": "linear", "final_ratio": 0.5}},
-        {"objective": {"name": "dpo", "beta": 0.5}},
-        {"train": {"seed": 3, "out": "there", "compile": True}},
-        {"parallel": {"replicate": 2}},
+        ("objective", {"name": "dpo", "beta": 0.5}, "causal_lm"),
+        ("optimizer", {"name": "sgd", "momentum": 0.9}, "adamw"),
+        ("schedule", {"name": "wsd", "decay": "linear"}, "constant"),
     ],
 )
-def test_null_gives_a_key_its_default(given):
-    unset = [f"{name}.{key}=null" for name, section in given.items() for key in section]
-    assert flatten(load_config(PLAIN | given, unset)) == flatten(load_config(PLAIN))
+def test_null_drops_a_key_of_another_function_but_not_a_misspelled_one(name, given, other):
+    key = list(given)[1]
+    config = load_config(PLAIN | {name: given}, [f"{name}.name={other}", f"{name}.{key}=null"])
+    assert getattr(config, name).options == {}
+    with pytest.raises(ValueError, match=f"{name}.{key}x: unknown key"):
+        load_config(PLAIN | {name: given}, [f"{name}.{key}x=null"])
 
 
-def test_null_drops_a_key_of_another_objective_but_not_a_misspelled_one():
-    dpo = PLAIN | {"objective": {"name": "dpo", "beta": 0.5}}
-    config = load_config(dpo, ["objective.name=causal_lm", "objective.beta=null"])
-    assert config.objective.options == {}
-    with pytest.raises(ValueError, match=r"objective.betta: unknown key"):
-        load_config(dpo, ["objective.betta=null"])
+@pytest.mark.parametrize("override", ["optimizer.lr=", "train.out=", "train.keep_checkpoints=null"])
+def test_a_key_that_needs_a_value_does_not_fall_to_its_default(override):
+    with pytest.raises(ValueError, match=f"{override.partition('=')[0]}: must be .*, got None"):
+        load_config(PLAIN, [override])
 
 
 def test_null_stays_where_it_is_a_value():

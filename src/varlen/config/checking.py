@@ -54,14 +54,6 @@ class Keys:
         hints = {name: hint for name, hint in self.hints.items() if name not in names}
         return Keys(hints, self.required - set(names), self.takes_any)
 
-    def refuses_null(self, name: str) -> bool:
-        """Whether it is one of these keys, and null is no value of its type."""
-        try:
-            _convert(None, self.hints.get(name, Any))
-        except _MismatchError:
-            return True
-        return False
-
     def __or__(self, other: "Keys") -> "Keys":
         """The keys of both. Where both have a key, this one's type and default count."""
         other = other.without(*self.hints)

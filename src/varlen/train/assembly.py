@@ -165,7 +165,7 @@ def assemble(
     if built.objective._masks_tokens and getattr(built.config, "is_encoder_decoder", False):
         display.say(
             "warning: this is no sequence-to-sequence training, which varlen lacks. With "
-            f"{built.objective._name}, the encoder reads all of a sample, also its completion"
+            f"{built.objective._name}, the encoder reads all of a sample, with some tokens masked"
         )
     tell_of_unused_columns(stores.all, built.objective, rules)
     tokenizer = start.adapter.tokenizer if start.adapter else source_of_weights(section, model)

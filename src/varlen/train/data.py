@@ -127,7 +127,8 @@ def errors_under(key: str) -> Iterator[None]:
         with options_as_keys("data"):
             yield
     except ValueError as error:
-        raise ValueError(f"{key}: {error}") from error
+        is_named = str(error).startswith(f"{key}.")
+        raise ValueError(str(error) if is_named else f"{key}: {error}") from error
 
 
 def _place_of_store(given: str | None, out: str, role: str) -> Path | str:

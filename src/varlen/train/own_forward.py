@@ -77,8 +77,9 @@ class OwnForward:
             if self._transformer is None or not self._transformer.config.is_encoder_decoder:
                 raise
             raise ValueError(
-                f"model: {type(self._transformer).__name__} is an encoder-decoder, and varlen "
-                f"makes no inputs for a decoder. Given only {', '.join(inputs)}, it says: {error}"
+                f"model: {type(self._transformer).__name__} refuses a batch of "
+                f"{', '.join(inputs)}: {str(error).rstrip('.')}. It is an encoder-decoder, which "
+                "trains only if it needs no inputs for its decoder (docs/models.md)"
             ) from error
 
     def _check_methods(self, batch: Any) -> None:

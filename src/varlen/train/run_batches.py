@@ -1,11 +1,13 @@
 """A run's loaders, at the place where it begins, and what its user should know of them."""
 
+import inspect
 import math
 from dataclasses import dataclass
 
 from varlen.data.loader import Loader
 from varlen.data.loader.planner import shared_share
 from varlen.data.store.printing import counted
+from varlen.train import registries
 from varlen.train.assembly import Assembly
 from varlen.train.checkpoint import Checkpoint
 from varlen.train.course import place_loader
@@ -67,7 +69,9 @@ def _tell_of_schedule(schedule: ScheduleSection, steps: int, display: Display) -
             f"schedule.warmup_steps is {warmup:,}, but the run has {counted(steps, 'step')}: the "
             f"learning rate rises to only {100 * steps / warmup:.3g}% of optimizer.lr"
         )
-    if isinstance(ratio := schedule.options.get("final_ratio"), float) and ratio > 1:
+    function = registries.schedules.get(schedule.name)
+    is_ours = inspect.getmodule(function) is registries
+    if is_ours and (ratio := schedule.options.get("final_ratio", 0)) > 1:
         display.say(
             f"schedule.final_ratio is {ratio:g}: the learning rate does not decay, but rises "
             f"toward {ratio:g} times optimizer.lr"

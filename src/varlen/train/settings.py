@@ -76,7 +76,9 @@ def load_config(
         for path, value in (kept or {}).items():
             if path.startswith(f"{name}."):
                 section[path.removeprefix(f"{name}.")] = value
-        document[name] = _checked_section(name, section, own[name], paths)
+        keys = own[name] | _further_keys(name, section, own[name])
+        section = _without_unset(name, section, keys)
+        document[name] = check_keys(section, keys, name, elsewhere=paths)
     out = document.get("train", {}).get("out")
     if out and not is_url(out) and not Path(out, "checkpoints").exists():
         document["train"]["out"] = os.path.expanduser(out)  # noqa: PTH111 (safe for "~word")
@@ -116,26 +118,15 @@ def _fields_of(cls: Any) -> Keys:
     return Keys({f.name: hints[f.name] for f in dataclasses.fields(cls)}, Keys.of(cls).required)
 
 
-def _checked_section(
-    name: str, section: dict[str, Any], own: Keys, paths: list[str]
-) -> dict[str, Any]:
-    """A key that is null gets its default, unless null is a value of its type."""
+def _without_unset(name: str, section: dict[str, Any], keys: Keys) -> dict[str, Any]:
+    """Less the null keys that stand for no value at all. Elsewhere, null must suit the type."""
     nulls = {key for key, value in section.items() if resolved(value) is None}
-    section = _without(section, filter(own.refuses_null, nulls))
-    further = _further_keys(name, section, own)
-    if name == "data":  # The trainer has its own defaults for the loader and for `prepare`.
-        unset = nulls & further.hints.keys()
-    else:
-        unset = set(filter(further.refuses_null, nulls))
-    keys = own | further
-    if (unknown := nulls - keys.hints.keys()) and name in _REGISTERS and not keys.takes_any:
-        unset |= unknown & _keys_of_any(name).hints.keys()  # An override may name another function.
-    return check_keys(_without(section, unset - own.hints.keys()), keys, name, elsewhere=paths)
-
-
-def _without(section: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    left_out = set(keys)
-    return {key: value for key, value in section.items() if key not in left_out}
+    unset: set[str] = set()
+    if name == "data":  # An option of the loader or of `prepare` gets the trainer's default.
+        unset = nulls & (LOADER_KEYS | PREPARE_KEYS).hints.keys()
+    elif name in _REGISTERS and not keys.takes_any and (unknown := nulls - keys.hints.keys()):
+        unset = unknown & _keys_of_any(name).hints.keys()  # An override names another function.
+    return {key: value for key, value in section.items() if key not in unset}
 
 
 def _further_keys(name: str, section: Mapping[str, Any], own: Keys) -> Keys:

@@ -50,8 +50,8 @@ class Options:
             raise ValueError("give max_tokens, batch_size or both")
         if self.max_tokens and self.max_length and self.max_length > self.max_tokens:
             raise ValueError(
-                f"max_length is {self.max_length:,}, but a batch holds only "
-                f"max_tokens={self.max_tokens:,}"
+                f"{argument('max_length')} is {self.max_length:,}, but a batch holds only "
+                f"{argument('max_tokens')}={self.max_tokens:,}"
             )
         if self.padded:
             self._check_padded()
