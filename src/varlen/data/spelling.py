@@ -9,9 +9,8 @@ _section: ContextVar[str | None] = ContextVar("section", default=None)
 
 def option(name: str, value: str | bool | None = None) -> str:
     """`--on-error skip`, or `data.on_error=skip`. `True` is the value of a switch."""
-    if (section := _section.get()) is not None:
-        key = f"{section}.{name}"
-        return key if value is None else f"{key}={'true' if value is True else value}"
+    if _section.get() is not None:
+        return argument(name) if value is None else argument(name, value)
     flag = f"--{name.replace('_', '-')}"
     return f"{flag} {value}" if isinstance(value, str) else flag
 
@@ -22,11 +21,16 @@ def argument(name: str, *values: str | bool) -> str:
     key = name if section is None else f"{section}.{name}"
     if not values:
         return key
-    *others, last = (
-        str(value).lower() if section else f'"{value}"' if isinstance(value, str) else str(value)
-        for value in values
-    )
+    *others, last = map(_in_python if section is None else _in_config, values)
     return f"{key}={', '.join(others)} or {last}" if others else f"{key}={last}"
+
+
+def _in_python(value: str | bool) -> str:
+    return f'"{value}"' if isinstance(value, str) else str(value)
+
+
+def _in_config(value: str | bool) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 @contextmanager
